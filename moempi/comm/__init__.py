@@ -1,0 +1,1 @@
+"""Groups, collectives and transports. Private: import public names from ``moempi``."""

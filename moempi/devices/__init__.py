@@ -1,0 +1,1 @@
+"""The device interface and its implementations. Private: import public names from ``moempi``."""

@@ -1,0 +1,87 @@
+"""Find the device that a call's arrays live on, importing its library only then."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from moempi.devices._interface import Array, Device
+
+Finder = Callable[[str, Array], Device]
+"""``finder(argument_name, array)`` returns the array's device."""
+
+_finders: dict[type, Finder] = {}
+
+
+def register(array_type: type, finder: Finder) -> None:
+    """Accept arrays of another library."""
+    _finders[array_type] = finder
+
+
+@functools.cache
+def host_device() -> Device:
+    """The device of NumPy arrays."""
+    from moempi.devices.cpu._device import CpuDevice
+
+    return CpuDevice()
+
+
+def find_device(name: str, array: object) -> Device | None:
+    """The device of one argument, or None if it is no array."""
+    if type(array) is np.ndarray:
+        return host_device()
+    finder = _finders.get(type(array)) or _new_finder(array)
+    return finder(name, array) if finder else None
+
+
+def device_of(**arrays: Array) -> Device:
+    """The device of the first argument, which the others must share. Later Nones are ignored."""
+    chosen: Device | None = None
+    for name, array in arrays.items():
+        if array is None and chosen is not None:
+            continue
+        device = find_device(name, array)
+        if device is None:
+            raise TypeError(
+                f"{name} is of type {type(array).__name__}; pass a NumPy, CuPy or torch array"
+            )
+        if chosen is None:
+            chosen = device
+        elif device is not chosen and not (device.on_host and chosen.on_host):
+            first = next(iter(arrays))
+            if device.place == chosen.place:
+                raise TypeError(
+                    f"{first} and {name} come from different array libraries, whose streams "
+                    "differ; pass arrays of one library"
+                )
+            error = ValueError if device.on_host == chosen.on_host else TypeError
+            raise error(
+                f"{first} is on {chosen.place}, but {name} is on {device.place}; "
+                "pass arrays on one device"
+            )
+    if chosen is None:
+        raise TypeError("no array was given")
+    return chosen
+
+
+def _new_finder(array: object) -> Finder | None:
+    # A library that the caller has not imported cannot have made the array.
+    cupy, torch, masked = (sys.modules.get(name) for name in ("cupy", "torch", "numpy.ma"))
+    finder: Finder
+    if masked is not None and isinstance(array, masked.MaskedArray):
+        return None
+    if isinstance(array, np.ndarray | np.generic):
+        finder = _find_host
+    elif cupy is not None and isinstance(array, cupy.ndarray):
+        from moempi.devices.cuda._cupy import find_cupy_device as finder
+    elif torch is not None and isinstance(array, torch.Tensor):
+        from moempi.devices._torch import find_torch_device as finder
+    else:
+        return None
+    register(type(array), finder)
+    return finder
+
+
+def _find_host(name: str, array: Array) -> Device:
+    return host_device()

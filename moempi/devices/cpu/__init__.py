@@ -1,0 +1,1 @@
+"""Numba kernels. Private: import public names from ``moempi``."""

@@ -1,0 +1,1 @@
+"""CUDA kernels and their launches. Private: import public names from ``moempi``."""

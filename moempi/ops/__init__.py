@@ -1,0 +1,1 @@
+"""One rank's operators, written once for every device. Private: import from ``moempi``."""

@@ -1,0 +1,1 @@
+"""The expert-parallel layer. Private: import public names from ``moempi``."""
