@@ -293,7 +293,9 @@ class Device(ABC):
         """``out[i] = source[index[i]]``, or zeros for an index outside it. 2-D, any dtype."""
 
     @abstractmethod
-    def reduce_rows(self, source: Buffer, rows: Buffer, weights: Buffer | None, out: Buffer) -> None:
+    def reduce_rows(
+        self, source: Buffer, rows: Buffer, weights: Buffer | None, out: Buffer
+    ) -> None:
         """``out[i]`` is the sum of ``weights[r] * source[r]`` over ``r`` in ``rows[i]``.
 
         The sum starts from zero in ``wide_float(source.dtype)``, which is the dtype of ``weights``,
@@ -326,7 +328,11 @@ class Device(ABC):
 
     @abstractmethod
     def topk_gate(
-        self, logits: Buffer, bias: Buffer | None, options: GateOptions, scores: Buffer | None = None
+        self,
+        logits: Buffer,
+        bias: Buffer | None,
+        options: GateOptions,
+        scores: Buffer | None = None,
     ) -> tuple[Buffer, Buffer]:
         """``[T, k]`` ``result`` ids and weights for ``[T, E]`` summable logits.
 

@@ -12,6 +12,7 @@ Finder = Callable[[str, Array], Device]
 """``finder(argument_name, array)`` returns the array's device."""
 
 _finders: dict[type, Finder] = {}
+_OPTIONAL = frozenset({"scale", "bias", "grad_weights"})
 
 
 def register(array_type: type, finder: Finder) -> None:
@@ -36,10 +37,10 @@ def find_device(name: str, array: object) -> Device | None:
 
 
 def device_of(**arrays: Array) -> Device:
-    """The device of the first argument, which the others must share. Later Nones are ignored."""
+    """The device of the first argument, which the others must share, unless optional and None."""
     chosen: Device | None = None
     for name, array in arrays.items():
-        if array is None and chosen is not None:
+        if array is None and name in _OPTIONAL:
             continue
         device = find_device(name, array)
         if device is None:

@@ -1,0 +1,91 @@
+"""The host as a device: NumPy arrays and Numba kernels."""
+
+import numpy as np
+
+from moempi.devices._dtypes import FLOAT8, DType, HostArray
+from moempi.devices._interface import Array, Device, Shape
+from moempi.devices.cpu import _maps, _reduce, _scatter, _slots, _tickets
+from moempi.devices.cpu._pool import POOL
+
+
+class CpuDevice(Device):
+    on_host = True
+    place = "the host"
+    float8 = FLOAT8
+
+    def as_numpy(self, array: Array) -> HostArray:
+        """A plain ``ndarray`` over a caller's array, which may be a tensor beside NumPy arrays."""
+        if type(array) is np.ndarray:
+            return array
+        if isinstance(array, np.ndarray | np.generic):
+            return np.asarray(array)
+        from moempi.devices._torch import tensor_as_numpy
+
+        return tensor_as_numpy(array)
+
+    def inspect(self, array: Array) -> tuple[Shape, DType]:
+        array = self.as_numpy(array)
+        return array.shape, array.dtype
+
+    def take(self, array: Array) -> HostArray:
+        view = self.as_numpy(array)
+        flags = view.flags
+        if flags.c_contiguous and flags.aligned:
+            return view
+        buffer = POOL.empty(view.shape, view.dtype)
+        buffer[...] = view
+        return buffer
+
+    def put_back(self, buffer: HostArray, array: Array) -> None:
+        view = self.as_numpy(array)
+        if not np.may_share_memory(buffer, view):
+            view[...] = buffer
+
+    def writable(self, array: Array) -> bool:
+        view = self.as_numpy(array)
+        if isinstance(array, np.generic) or not view.flags.writeable:
+            return False
+        axes = zip(view.shape, view.strides, strict=True)
+        return view.size == 0 or all(stride or extent == 1 for extent, stride in axes)
+
+    def overlap(self, first: HostArray, second: HostArray) -> bool:
+        return np.may_share_memory(first, second)
+
+    def empty(self, shape: Shape, dtype: DType) -> HostArray:
+        return POOL.empty(shape, dtype)
+
+    def result(self, shape: Shape, dtype: DType) -> HostArray:
+        return POOL.empty(shape, dtype)
+
+    def give(self, buffer: HostArray) -> Array:
+        return buffer
+
+    def upload(self, values: HostArray) -> HostArray:
+        return values
+
+    def download(self, buffer: HostArray) -> HostArray:
+        return buffer
+
+    def convert(self, source: HostArray, out: HostArray) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = source
+
+    copy = _scatter.copy
+    rank_slots = _slots.rank_slots
+    keep_slots = _slots.keep_slots
+    list_slots = _slots.list_slots
+    grant_capacity = _slots.grant_capacity
+    drop_second = _slots.drop_second
+    mark_lightest = _slots.mark_lightest
+    route = _maps.route
+    lay_out = _maps.lay_out
+    number_rows = _maps.number_rows
+    place_slots = _maps.place_slots
+    read_rowmap = _maps.read_rowmap
+    write_tickets = _tickets.write_tickets
+    read_tickets = _tickets.read_tickets
+    scatter_rows = _scatter.scatter_rows
+    gather_rows = _scatter.gather_rows
+    reduce_rows = _reduce.reduce_rows
+    scatter_gradient = _reduce.scatter_gradient
+    topk_gate = quantize_fp8 = dequantize_fp8 = None

@@ -1,0 +1,80 @@
+"""Compile Numba kernels on first use, with a disk cache that many ranks can share."""
+
+import functools
+import inspect
+import types
+import zlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numba
+from numba.core.registry import cpu_target
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Kernel:
+    """A function compiled for the argument types of its first call.
+
+    ``kernel[key]`` is a separately compiled variant, for functions that take several dtypes. Arrays
+    are C-contiguous and, unless named in ``writes``, typed as read-only, so that one compilation
+    serves writable and read-only inputs alike. Kernels release the GIL.
+    """
+
+    def __init__(self, function: Callable[..., Any], writes: tuple[str, ...]) -> None:
+        self._function = function
+        self._writes = writes
+        self._variants: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        return self[None](*args)
+
+    def __getitem__(self, key: Hashable) -> Callable[..., Any]:
+        return self._variants.get(key) or functools.partial(self._first_call, key)
+
+    def _first_call(self, key: Hashable, *args: Any) -> Any:
+        if key not in self._variants:
+            names = inspect.signature(self._function).parameters
+            signature = tuple(self._type(name, arg) for name, arg in zip(names, args, strict=True))
+            self._variants[key] = _compile(self._function, signature)
+        return self._variants[key](*args)
+
+    def _type(self, name: str, value: Any) -> Any:
+        found = numba.typeof(value)
+        if isinstance(found, numba.types.Array):
+            return found.copy(layout="C", readonly=name not in self._writes)
+        return found
+
+
+def kernel(*, writes: tuple[str, ...]) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a function a ``Kernel`` that may write to the named array arguments."""
+    return lambda function: Kernel(function, writes)
+
+
+def inline(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function callable from kernels."""
+    return cast(Callable[P, T], numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+    # Numba keeps one index file for each function name and rewrites it without a lock, so ranks
+    # that compile different variants at once could end up with each other's code. A name for each
+    # variant makes all racing writers write the same thing.
+    private = types.FunctionType(function.__code__, function.__globals__, function.__name__)
+    private.__qualname__ += f"_{zlib.crc32(repr(signature).encode(), _build_stamp()):08x}"
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        compiled = numba.njit([signature], cache=True, **options)(private)
+    except Exception:  # No writable cache, or a damaged one. A compile error just recurs below.
+        compiled = numba.njit([signature], **options)(private)
+    return cast(Callable[..., Any], compiled)
+
+
+@functools.cache
+def _build_stamp() -> int:
+    """A checksum of what shapes the code: Numba alone would miss helpers in other files."""
+    target = cpu_target.target_context.codegen().magic_tuple()
+    stamp = zlib.crc32(repr((target, numba.config.BOUNDSCHECK)).encode())
+    return zlib.crc32(Path(__file__).with_name("_simd.py").read_bytes(), stamp)

@@ -1,0 +1,222 @@
+"""From routing to row maps."""
+
+import numpy as np
+
+from moempi.devices._dtypes import FLOAT32, INT32, INT64, HostArray
+from moempi.devices._interface import NO_FAULT, Device, Routes, Segments
+from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._slots import as_int64
+
+_NO_TABLE = np.empty(0, INT32)
+_NO_MAP = np.empty((0, 0), INT32)
+
+
+@inline
+def _check_token(
+    ids: HostArray, token: int, seen: HostArray, faults: HostArray, expert: HostArray
+) -> None:
+    """Copy a token's valid ids to ``expert``. ``seen`` holds the last token to name each one."""
+    for k in range(len(expert)):
+        key = ids[token, k]
+        expert[k] = -1
+        if 0 <= key < len(seen) and seen[key] != token:
+            seen[key] = token
+            expert[k] = key
+        elif key != -1:
+            kind = 1 if 0 <= key < len(seen) else 0
+            if faults[kind] == NO_FAULT:
+                faults[kind] = token
+
+
+@inline
+def _turn(keys: HostArray, k: int) -> int:
+    """Where a stable sort would put ``keys[k]``. Counting has no branch to mispredict."""
+    key = keys[k]
+    turn = 0
+    for j in range(len(keys)):
+        turn += (keys[j] < key) | ((keys[j] == key) & (j < k))
+    return turn
+
+
+@kernel(writes=("maps", "tally"))
+def _route(
+    ids: HostArray, num_experts: int, owner: HostArray, maps: HostArray, tally: HostArray
+) -> None:
+    expert, turn, position = maps[0], maps[1], maps[2]
+    tally[:] = 0
+    faults = tally[-2:]
+    faults[:] = NO_FAULT
+    seen = np.full(num_experts, -1, np.int32)
+    ranks = np.empty(ids.shape[1], np.int32)
+    for token in range(len(ids)):
+        keys = expert[token]
+        _check_token(ids, token, seen, faults, keys)
+        for k, key in enumerate(keys):
+            turn[token, k] = _turn(keys, k)
+            position[token, k] = tally[key] if key >= 0 else -1
+            tally[key] += key >= 0
+        if len(maps) == 3:
+            continue
+        for k, key in enumerate(keys):
+            rank = owner[key] if key >= 0 else -1
+            ranks[k] = rank if 0 <= rank < len(tally) - num_experts - 2 else -1
+        for k, rank in enumerate(ranks):
+            maps[3, token, _turn(ranks, k)] = rank
+        previous = -1
+        for k in range(len(ranks)):
+            rank = maps[3, token, k]
+            is_new = rank != previous
+            maps[3, token, k] = rank if is_new else -1
+            maps[4, token, k] = tally[num_experts + rank] if is_new else -1
+            tally[num_experts + rank] += is_new
+            previous = rank
+
+
+def route(
+    device: Device,
+    ids: HostArray,
+    num_experts: int,
+    owner: HostArray | None = None,
+    num_ranks: int = 0,
+) -> Routes:
+    maps = device.empty((3 if owner is None else 5, *ids.shape), INT32)
+    tally = np.empty(num_experts + num_ranks + 2, INT64)
+    _route(as_int64(ids), num_experts, _NO_TABLE if owner is None else owner, maps, tally)
+    if owner is None:
+        return Routes(maps[0], maps[1], maps[2], None, None, tally)
+    return Routes(maps[0], maps[1], maps[2], maps[3], maps[4], tally)
+
+
+@kernel(writes=("starts", "lengths"))
+def _lay_out(
+    counts: HostArray,
+    claimed: HostArray,
+    alignment: int,
+    num_rows: int,
+    starts: HostArray,
+    lengths: HostArray,
+) -> None:
+    start = 0
+    for expert in range(len(counts)):
+        wanted = max(0, min(claimed[expert], num_rows - start))
+        starts[expert] = start
+        lengths[expert] = max(0, min(counts[expert], wanted))
+        start = min(start + (wanted + alignment - 1) // alignment * alignment, num_rows)
+
+
+def lay_out(
+    device: Device, counts: HostArray, claimed: HostArray, alignment: int, num_rows: int
+) -> Segments:
+    segments = Segments(np.empty(len(counts), INT32), np.empty(len(counts), INT32))
+    _lay_out(counts, claimed, alignment, num_rows, *segments)
+    return segments
+
+
+@kernel(writes=("out",))
+def _number(starts: HostArray, lengths: HostArray, first: HostArray, out: HostArray) -> None:
+    out[:] = -1
+    for run, start in enumerate(starts):
+        for row in range(max(start, 0), min(start + lengths[run], len(out))):
+            out[row] = first[run] + row - start if len(first) else run
+
+
+def number_rows(
+    device: Device, segments: Segments, size: int, first: HostArray | None = None
+) -> HostArray:
+    out = device.result((size,), INT32)
+    _number(*segments, _NO_TABLE if first is None else first, out)
+    return out
+
+
+@kernel(writes=("row_weights", "dense", "rows"))
+def _place(
+    expert: HostArray,
+    turn: HostArray,
+    position: HostArray,
+    starts: HostArray,
+    lengths: HostArray,
+    weights: HostArray,
+    row_weights: HostArray,
+    dense: HostArray,
+    rows: HostArray,
+) -> None:
+    row_weights[:] = 0
+    rows[:] = -1
+    for token in range(len(rows)):
+        if len(dense):
+            dense[token] = -1
+        for k in range(rows.shape[1]):
+            key = expert[token, k]
+            column = turn[token, k] if len(turn) else k
+            if not (0 <= key < len(starts) and 0 <= position[token, k] < lengths[key]):
+                continue
+            row = starts[key] + position[token, k]
+            if 0 <= column < rows.shape[1]:
+                rows[token, column] = row
+            if 0 <= row < len(row_weights):
+                row_weights[row] = weights[token, k]
+            if len(dense):
+                dense[token, key] = row
+
+
+def place_slots(
+    device: Device,
+    routes: Routes,
+    segments: Segments,
+    *,
+    by_turn: bool,
+    weights: HostArray | None = None,
+    row_weights: HostArray | None = None,
+    dense: HostArray | None = None,
+) -> HostArray:
+    if weights is None or row_weights is None:
+        weights, row_weights = np.empty((0, 0), FLOAT32), np.empty(0, FLOAT32)
+    rows = device.empty(routes.expert.shape, INT32)
+    _place[weights.dtype](
+        routes.expert,
+        routes.turn if by_turn else _NO_MAP,
+        routes.position,
+        *segments,
+        weights,
+        row_weights,
+        _NO_MAP if dense is None else dense,
+        rows,
+    )
+    return rows
+
+
+@kernel(writes=("rows", "weights", "faults"))
+def _read_rowmap(
+    dense: HostArray,
+    ids: HostArray,
+    row_weights: HostArray,
+    rows: HostArray,
+    weights: HostArray,
+    faults: HostArray,
+) -> None:
+    faults[:] = NO_FAULT
+    seen = np.full(dense.shape[1], -1, np.int32)
+    keys = np.empty(ids.shape[1], np.int32)
+    for token in range(len(ids)):
+        _check_token(ids, token, seen, faults, keys)
+        for k, key in enumerate(keys):
+            row = dense[token, key] if key >= 0 else -1
+            if not -1 <= row < len(row_weights):
+                row = -1
+                if faults[2] == NO_FAULT:
+                    faults[2] = token
+            rows[token, _turn(keys, k)] = row
+            weights[token, k] = row_weights[row] if row >= 0 else 0
+
+
+def read_rowmap(
+    device: Device, dense: HostArray, ids: HostArray, row_weights: HostArray
+) -> tuple[HostArray, HostArray, HostArray]:
+    if dense.dtype != INT32:
+        dense = as_int64(dense)
+    rows = device.empty(ids.shape, INT32)
+    weights = device.result(ids.shape, row_weights.dtype)
+    faults = np.empty(3, INT64)
+    variant = _read_rowmap[dense.dtype, weights.dtype]
+    variant(dense, as_int64(ids), row_weights, rows, weights, faults)
+    return rows, weights, faults

@@ -1,0 +1,146 @@
+"""Summing rows, and its derivative. A thread owns whole tokens, so each sum has one order."""
+
+import numpy as np
+
+from moempi.devices._dtypes import HostArray, wide_float
+from moempi.devices._interface import Device
+from moempi.devices.cpu import _scatter
+from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._simd import (
+    LANES,
+    LINE,
+    add,
+    as_lanes,
+    finish_streaming,
+    fold,
+    load,
+    multiply,
+    prefetch,
+    store,
+    zeros,
+)
+from moempi.devices.cpu._threads import split
+
+
+@inline
+def _lines_up(out: HostArray) -> bool:
+    """Whether every row starts on a cache line, as streaming stores need."""
+    return bool((np.int64(out.ctypes.data) | out.shape[1] * out.itemsize) % LINE == 0)
+
+
+@inline
+def _valid_rows(rows: HostArray, token: int, limit: int, found: HostArray) -> int:
+    """Move a token's rows in ``[0, limit)`` to the front of ``found``, and count them."""
+    count = 0
+    for k in range(rows.shape[1]):
+        found[count] = rows[token, k]
+        count += 0 <= rows[token, k] < limit
+    return count
+
+
+@kernel(writes=("out",))
+def _reduce(
+    start: int,
+    stop: int,
+    source: HostArray,
+    rows: HostArray,
+    weights: HostArray,
+    out: HostArray,
+    stream: bool,
+) -> None:
+    width = out.shape[1]
+    stream = stream and _lines_up(out)
+    found, ahead = np.empty(rows.shape[1], np.intp), np.empty(rows.shape[1], np.intp)
+    factors = np.ones(rows.shape[1], weights.dtype)
+    for token in range(start, stop):
+        count = _valid_rows(rows, token, len(source), found)
+        count_ahead = _valid_rows(rows, min(token + 1, stop - 1), len(source), ahead)
+        if len(weights):
+            for j in range(count):
+                factors[j] = weights[found[j]]
+        for column in range(0, width, LANES):
+            lanes = min(LANES, width - column)
+            for j in range(count_ahead):
+                prefetch(source, ahead[j], column)
+            total = zeros(source)
+            for j in range(count):
+                total = add(total, multiply(load(source, found[j], column, lanes), factors[j]))
+            store(out, token, column, lanes, total, stream)
+    finish_streaming()
+
+
+def reduce_rows(
+    device: Device, source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
+) -> None:
+    if weights is None:
+        weights = np.empty(0, wide_float(source.dtype))
+    nbytes = out.nbytes + min(rows.size, len(source)) * out.shape[1] * out.itemsize
+    stream = out.nbytes >= _scatter.STREAM_BYTES
+    variant = _reduce[source.dtype]
+    split(variant, len(out), nbytes, as_lanes(source), rows, weights, as_lanes(out), stream)
+
+
+@kernel(writes=("out", "dots"))
+def _gradient(
+    start: int,
+    stop: int,
+    source: HostArray,
+    rows: HostArray,
+    index: HostArray,
+    weights: HostArray,
+    y: HostArray,
+    out: HostArray,
+    dots: HostArray,
+    stream: bool,
+) -> None:
+    width = out.shape[1]
+    stream = stream and _lines_up(out)
+    found = np.empty(2 * rows.shape[1] + 1, np.intp)
+    for i in range(start, stop):
+        following = min(i + 1, stop - 1)
+        token, ahead = (index[i], index[following]) if len(index) else (i, following)
+        if not 0 <= token < len(source):
+            continue
+        count = _valid_rows(rows, i, len(out), found)
+        _valid_rows(rows, following, len(out), found[count:])
+        for j in range(count):
+            row, next_row, weight = found[j], found[j + 1], weights[found[j]]
+            total = zeros(source)
+            for column in range(0, width, LANES):
+                lanes = min(LANES, width - column)
+                prefetch(y, next_row, column)
+                prefetch(source, ahead, column)
+                gradient = load(source, token, column, lanes)
+                total = add(total, multiply(gradient, load(y, row, column, lanes)))
+                store(out, row, column, lanes, multiply(gradient, weight), stream)
+            dots[row] = fold(total)
+    finish_streaming()
+
+
+def scatter_gradient(
+    device: Device,
+    source: HostArray,
+    rows: HostArray,
+    index: HostArray | None,
+    labels: HostArray | None,
+    weights: HostArray,
+    y: HostArray,
+    out: HostArray,
+    dots: HostArray,
+) -> None:
+    split(
+        _gradient[source.dtype],
+        len(rows),
+        2 * min(rows.size, len(out)) * out.shape[1] * out.itemsize,
+        as_lanes(source),
+        rows,
+        _scatter.NO_INDEX if index is None else index,
+        weights,
+        as_lanes(y),
+        as_lanes(out),
+        dots,
+        out.nbytes >= _scatter.STREAM_BYTES,
+    )
+    if labels is not None:
+        _scatter.clear_rows(labels, out)
+        dots[labels < 0] = 0

@@ -1,0 +1,120 @@
+"""Counting and pruning slots.
+
+These kernels touch a few bytes a slot where the row kernels touch thousands, so one thread walks
+the slots in order, which is all that a stable sort needs.
+"""
+
+import numpy as np
+
+from moempi.devices._dtypes import INT32, INT64, HostArray, signed
+from moempi.devices._interface import NO_FAULT, Device, Ranking, Segments
+from moempi.devices.cpu._jit import kernel
+
+
+def as_int64(ids: HostArray) -> HostArray:
+    """Ids in the one dtype that kernels are compiled for. No value wraps round into range."""
+    if ids.dtype == np.uint64:
+        ids = np.minimum(ids, np.iinfo(np.int64).max)
+    return ids.astype(INT64, copy=False)
+
+
+@kernel(writes=("position", "tally"))
+def _rank(keys: HostArray, position: HostArray, tally: HostArray) -> None:
+    num_keys = len(tally) - 1
+    tally[:] = 0
+    fault = NO_FAULT
+    for i, key in enumerate(keys):
+        if 0 <= key < num_keys:
+            position[i] = tally[key]
+            tally[key] += 1
+        else:
+            position[i] = -1
+            if key != -1 and fault == NO_FAULT:
+                fault = i
+    tally[num_keys] = fault
+
+
+def rank_slots(device: Device, keys: HostArray, num_keys: int) -> Ranking:
+    ranking = Ranking(device.empty(keys.shape, INT32), device.result((num_keys + 1,), INT64))
+    _rank(as_int64(keys), *ranking)
+    return ranking
+
+
+@kernel(writes=("out",))
+def _keep(ids: HostArray, position: HostArray, quota: HostArray, out: HostArray) -> None:
+    for i, key in enumerate(ids):
+        out[i] = key if 0 <= key < len(quota) and 0 <= position[i] < quota[key] else -1
+
+
+def keep_slots(device: Device, ids: HostArray, position: HostArray, quota: HostArray) -> HostArray:
+    out = device.result(ids.shape, signed(ids.dtype))
+    _keep[out.dtype](as_int64(ids), position, quota, out)
+    return out
+
+
+@kernel(writes=("out",))
+def _list(ids: HostArray, position: HostArray, starts: HostArray, out: HostArray) -> None:
+    out[:] = -1
+    for i, key in enumerate(ids):
+        if 0 <= key < len(starts) and position[i] >= 0:
+            place = starts[key] + position[i]
+            if 0 <= place < len(out):
+                out[place] = i
+
+
+def list_slots(
+    device: Device, ids: HostArray, position: HostArray, starts: HostArray, size: int
+) -> HostArray:
+    out = device.result((size,), INT64)
+    _list(as_int64(ids), position, starts, out)
+    return out
+
+
+@kernel(writes=("left", "out"))
+def _grant(counts: HostArray, left: HostArray, out: HostArray) -> None:
+    for worker in range(len(counts)):
+        for expert in range(len(left)):
+            out[worker, expert] = min(counts[worker, expert], left[expert])
+            left[expert] -= out[worker, expert]
+
+
+def grant_capacity(device: Device, counts: HostArray, capacity: HostArray) -> HostArray:
+    out = device.result(counts.shape, INT64)
+    _grant(counts, capacity.copy(), out)
+    return out
+
+
+@kernel(writes=("out",))
+def _drop_second(ids: HostArray, values: HostArray, prob: HostArray, out: HostArray) -> None:
+    for token in range(len(ids)):
+        second = values[token, 1]
+        out[token, 0] = ids[token, 0]
+        out[token, 1] = -1 if second + second < prob[token] else ids[token, 1]
+
+
+def drop_second(device: Device, ids: HostArray, values: HostArray, prob: HostArray) -> HostArray:
+    out = device.result(ids.shape, signed(ids.dtype))
+    _drop_second[values.dtype, out.dtype](as_int64(ids), values, prob, out)
+    return out
+
+
+def mark_lightest(
+    device: Device, weights: HostArray, segments: Segments, capacity: int
+) -> HostArray:
+    out = device.empty(weights.shape, INT32)
+    out[:] = 0
+    # NumPy's selection is vectorised, and only overfull experts need it.
+    for segment in np.flatnonzero(segments.lengths > capacity):
+        start = max(int(segments.starts[segment]), 0)
+        rows = slice(start, start + int(segments.lengths[segment]))
+        _mark(np.fmax(weights[rows], -np.inf), capacity, out[rows])
+    return out
+
+
+def _mark(weights: HostArray, capacity: int, out: HostArray) -> None:
+    excess = len(weights) - capacity
+    if excess > 0:
+        heaviest_dropped = np.partition(weights, excess - 1)[excess - 1]
+        out[:] = weights < heaviest_dropped
+        ties = np.flatnonzero(weights == heaviest_dropped)
+        out[ties[np.count_nonzero(out) - excess :]] = 1

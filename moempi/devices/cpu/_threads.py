@@ -1,0 +1,108 @@
+"""Split a kernel's work over this rank's share of the cores.
+
+The pool is the standard library's, not Numba's: its idle threads sleep instead of spinning against
+other ranks, and it may be used from several threads at once.
+"""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+BYTES_PER_THREAD = 1 << 20
+"""The least memory traffic that is worth waking a thread for."""
+
+_LOCAL_SIZE_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+_sharers = 1
+
+
+def allowed_cores() -> set[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def share_cores(ranks: int) -> None:
+    """Note that at least this many ranks run on this rank's cores."""
+    global _sharers
+    _sharers = max(_sharers, ranks)
+
+
+def ranks_on_node() -> int:
+    """How many ranks the launcher says that it put on this node."""
+    for name in _LOCAL_SIZE_VARIABLES:
+        # SLURM lists all nodes, as in "4(x2),3"; the fullest is the safe guess.
+        counts = re.findall(r"(?:^|,)(\d+)", os.environ.get(name, ""))
+        if counts:
+            return max(1, *map(int, counts))
+    return 1
+
+
+def thread_count() -> int:
+    """``OMP_NUM_THREADS`` or else this rank's share, and never more than its allowed cores."""
+    allowed = len(allowed_cores())
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return min(int(asked), allowed)
+    return max(1, min(allowed // _sharers, _node_cores() // ranks_on_node()))
+
+
+def _node_cores() -> int:
+    """The cores that this node's ranks have between them."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    cores = int(granted) if granted.isdecimal() else os.cpu_count() or 1
+    return min(cores, _container_quota() or cores)
+
+
+@functools.cache
+def _container_quota() -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, int(quota) // int(period))
+    return None
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    # Threads start only when there is work for them.
+    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="moempi")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> None:
+    """Run ``kernel(start, stop, *args)`` over ``range(count)``, which moves about ``nbytes``."""
+    threads = min(count, nbytes // BYTES_PER_THREAD)
+    if threads > 1:
+        threads = min(threads, thread_count())
+    if threads <= 1:
+        kernel(0, count, *args)
+        return
+    bounds = [count * part // threads for part in range(threads + 1)]
+    futures = []
+    try:
+        while len(bounds) > 2:
+            try:
+                futures.append(_pool().submit(kernel, bounds[-2], bounds[-1], *args))
+            except RuntimeError:  # The interpreter is exiting, so do the rest here.
+                break
+            bounds.pop()
+        kernel(0, bounds[-1], *args)
+    finally:
+        wait(futures)
+    for future in futures:
+        future.result()

@@ -1,0 +1,94 @@
+"""Drop slots: those over a capacity, or weak second choices."""
+
+from moempi.devices._arguments import (
+    Counts,
+    as_counts,
+    as_float,
+    as_int,
+    as_num_experts,
+    check_ndim,
+    check_shape,
+    check_slots,
+    give_numbers,
+    inspect_ids,
+    inspect_summable,
+    take_numbers,
+    take_weights,
+)
+from moempi.devices._dtypes import FLOAT32, FLOAT64
+from moempi.devices._interface import Array
+from moempi.devices._lookup import device_of, find_device, host_device
+from moempi.ops._counting import flat_ids, rank_checked
+
+
+def limit_by_capacity(expert_count: Counts, capacity: Counts, n_worker: int) -> Array:
+    """Cut each worker's counts so that no expert exceeds its capacity; worker 0 is served first.
+
+    Args:
+        expert_count: ``[n_worker * E]`` slots that each worker has for each expert, worker-major.
+        capacity: ``[E]`` most slots that each expert takes.
+        n_worker: The number of workers.
+
+    Returns:
+        The int64 counts granted, with the shape and on the device of ``expert_count``.
+    """
+    device = find_device("expert_count", expert_count) or host_device()
+    n_worker = as_int("n_worker", n_worker, 1)
+    limits = as_counts("capacity", capacity).reshape(-1)
+    length = n_worker * len(limits)
+    counts = as_counts("expert_count", expert_count, length, "n_worker * len(capacity)")
+    table = device.upload(counts.reshape(n_worker, len(limits)))
+    return device.give(device.grant_capacity(table, device.upload(limits)).reshape(counts.shape))
+
+
+def prune_gate_by_capacity(
+    gate_idx: Array, expert_count: Counts, n_expert: int, n_worker: int
+) -> Array:
+    """Drop the slots that exceed their expert's quota; the earliest stay.
+
+    Args:
+        gate_idx: Expert ids of any shape, -1 for an empty slot.
+        expert_count: ``[n_worker * n_expert]`` quota of each expert.
+        n_expert: Experts on each worker.
+        n_worker: The number of workers.
+
+    Returns:
+        A copy of ``gate_idx`` with -1 in each dropped slot; int64 if ``gate_idx`` is unsigned.
+    """
+    device = device_of(gate_idx=gate_idx)
+    total = as_int("n_expert", n_expert, 1) * as_int("n_worker", n_worker, 1)
+    total = as_num_experts("n_expert * n_worker", total)
+    quota = as_counts("expert_count", expert_count, total, "n_expert * n_worker").reshape(-1)
+    ids = flat_ids(device, "gate_idx", gate_idx)
+    position, _ = rank_checked(device, "gate_idx", gate_idx, ids, total)
+    kept = device.keep_slots(ids, position, device.upload(quota))
+    shape, dtype = device.inspect(gate_idx)
+    return give_numbers(device, kept.reshape(shape), dtype)
+
+
+def random_routing(topk_idx: Array, topk_value: Array, prob: Array) -> Array:
+    """Drop a token's second expert where ``2 * topk_value[:, 1] < prob``, as GShard does.
+
+    Args:
+        topk_idx: ``[T, 2]`` expert ids.
+        topk_value: ``[T, 2]`` their weights.
+        prob: ``[T]`` uniform random numbers, drawn by the caller.
+
+    Returns:
+        A copy of ``topk_idx`` with -1 in each dropped slot; int64 if ``topk_idx`` is unsigned.
+    """
+    device = device_of(topk_idx=topk_idx, topk_value=topk_value, prob=prob)
+    shape, dtype = inspect_ids(device, "topk_idx", topk_idx)
+    check_ndim("topk_idx", shape, 2, "[tokens, 2]")
+    check_shape("topk_idx", shape, (shape[0], 2), "two experts for each token")
+    check_slots("topk_idx", *shape)
+    value_shape, _ = inspect_summable(device, "topk_value", topk_value)
+    check_shape("topk_value", value_shape, shape, "the shape of topk_idx")
+    prob_shape, _ = inspect_summable(device, "prob", prob)
+    check_shape("prob", prob_shape, shape[:1], "one number for each token")
+
+    values, thresholds = take_weights(device, topk_value), take_weights(device, prob)
+    wide = FLOAT64 if FLOAT64 in (values.dtype, thresholds.dtype) else FLOAT32
+    values, thresholds = as_float(device, values, wide), as_float(device, thresholds, wide)
+    kept = device.drop_second(take_numbers(device, topk_idx), values, thresholds)
+    return give_numbers(device, kept, dtype)
