@@ -1,9 +1,11 @@
-"""Fixtures and options for the whole suite."""
+"""Fixtures and settings for the whole suite."""
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import backends
+
+pytest_plugins = ["tests.harness.plugin"]
 
 # Derandomised, so that every rank of a job draws the same examples in the same order.
 settings.register_profile(
@@ -17,18 +19,8 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("quick"), max_examples=200)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the tests marked `long` as well")
-
-
 def pytest_configure(config):
     settings.load_profile("long" if config.getoption("long") else "quick")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [i for i in items if not i.get_closest_marker("long")]
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -1,0 +1,1 @@
+"""The pytest plugin that makes plain ``mpiexec -n 4 pytest`` work."""
