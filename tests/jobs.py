@@ -28,8 +28,8 @@ OPEN_MPI_SETTINGS = {
 
 
 def mpiexec():
-    """The launcher beside this Python if there is one, or else the one on the PATH."""
-    found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    """The launcher that goes with this Python."""
+    found = shutil.which("mpiexec", path=environment()["PATH"])
     if found is None:
         missing("mpiexec is not installed")
     return found
@@ -38,7 +38,9 @@ def mpiexec():
 def environment(changes=None):
     """This process's environment without its launcher's part. A change to None unsets."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
-    kept["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    commands = str(Path(sys.executable).parent)
+    if commands not in os.get_exec_path():  # the virtual environment is not activated
+        kept["PATH"] = os.pathsep.join([commands, *os.get_exec_path()])
     merged = OPEN_MPI_SETTINGS | kept | (changes or {})
     return {name: str(value) for name, value in merged.items() if value is not None}
 
