@@ -1,0 +1,54 @@
+"""The ctypes face of ``native/core.cpp``."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+
+from tests.emulator.build import core_library
+
+POISON = 0x7F
+"""Every byte of new and of freed memory."""
+PINNED = -1
+"""In place of a GPU's index, for page-locked host memory."""
+
+
+class DeviceFault(Exception):
+    """Something that would fail on a GPU, or silently go wrong there.
+
+    It is no ``RuntimeError``, so that code under test does not take it for an error to expect.
+    """
+
+
+class Allocation(ctypes.Structure):
+    _fields_ = (("address", c_size_t), ("size", c_size_t), ("gpu", c_int), ("freed", c_int))
+
+
+class Parameter(ctypes.Structure):
+    _fields_ = (("size", c_int), ("kind", c_int))
+
+
+class KernelInfo(ctypes.Structure):
+    _fields_ = (
+        ("run", c_void_p),
+        ("parameters", POINTER(Parameter)),
+        ("image", c_size_t),
+        ("shared", c_size_t),
+        ("shared_end", c_size_t),
+        ("max_threads", c_int),
+    )
+
+
+@functools.cache
+def core():
+    """The loaded core. Its calls keep the interpreter lock, so they never overlap."""
+    library = ctypes.PyDLL(core_library())
+    launch = (POINTER(KernelInfo), c_void_p, c_char_p, c_int, c_uint64, POINTER(c_size_t))
+    for function, result, parameters in (
+        (library.emu_allocate, c_size_t, (c_size_t, c_int)),
+        (library.emu_free, None, (c_size_t,)),
+        (library.emu_find, c_int, (c_size_t, POINTER(Allocation))),
+        (library.emu_damage, c_char_p, (c_size_t,)),
+        (library.emu_launch, c_char_p, launch),
+    ):
+        function.restype, function.argtypes = result, parameters
+    return library

@@ -1,0 +1,92 @@
+"""Owners of emulated memory, and checks on the addresses that work is given."""
+
+import ctypes
+import operator
+
+import numpy as np
+
+from tests.emulator.core import PINNED, Allocation, DeviceFault, core
+
+_blocks = {}
+
+
+class Block:
+    """An allocation, which queued work can refer to without keeping it from being freed."""
+
+    def __init__(self, nbytes, gpu):
+        self.address = core().emu_allocate(nbytes, gpu)
+        if not self.address:
+            raise MemoryError(f"out of memory allocating {nbytes:,} bytes")
+        self.nbytes = nbytes
+        self.gpu = gpu
+        self.dropped = False
+        """Its owner is gone, so no more work may be queued on it."""
+        self.freed = False
+        _blocks[self.address] = self
+
+    def free(self):
+        self.dropped = self.freed = True
+        del _blocks[self.address]
+        core().emu_free(self.address)
+
+    def check(self, what):
+        """Fail if the block has been freed under queued work, or its guards are damaged."""
+        if self.freed:
+            kind = "pinned" if self.gpu == PINNED else "device"
+            raise DeviceFault(f"{what}: {kind} memory was freed while the work was still queued")
+        if damage := core().emu_damage(self.address):
+            raise DeviceFault(f"{what}: {damage.decode()}")
+
+
+class Owner:
+    """Calls ``release(block)`` when the last reference to it goes."""
+
+    def __init__(self, block, release):
+        self.block = block
+        self._release = release
+
+    def __del__(self):
+        self._release(self.block)
+
+
+class PinnedOwner(Owner):
+    @property
+    def __array_interface__(self):
+        block = self.block
+        return {"shape": (block.nbytes,), "typestr": "|u1", "data": (block.address, False)}
+
+
+def allocation_at(address):
+    """The core's record of the memory at or just beside an address, or None."""
+    found = Allocation()
+    return found if core().emu_find(address, found) else None
+
+
+def block_at(what, address, nbytes, gpu, *, pinned=False):
+    """The block that holds a range, which must be live memory of ``gpu``, or pinned if allowed."""
+    if operator.index(nbytes) < 0:
+        raise DeviceFault(f"{what} has a negative size, {nbytes}")
+    address = operator.index(address)
+    found = allocation_at(address)
+    if found is None or (found.gpu == PINNED and not pinned):
+        kind = "pinned" if found else "pageable"
+        raise DeviceFault(f"{what} is {address:#x}, a pointer to {kind} host memory or to nothing")
+    block = _blocks.get(found.address)
+    if block is None or block.dropped:
+        raise DeviceFault(f"{what} points to freed memory; keep its owner until the work is queued")
+    if block.gpu not in (gpu, PINNED):
+        raise DeviceFault(f"{what} points to the memory of GPU {block.gpu}, not of GPU {gpu}")
+    offset = address - block.address
+    if not 0 <= offset <= block.nbytes - nbytes:
+        raise DeviceFault(
+            f"{what} is out of bounds: {nbytes} bytes at offset {offset} of an allocation "
+            f"of {block.nbytes}"
+        )
+    return block
+
+
+def raw_bytes(address, nbytes):
+    """Memory as it is now, whatever is queued, as a uint8 view that owns nothing."""
+    if not nbytes:
+        return np.empty(0, np.uint8)
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)

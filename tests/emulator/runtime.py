@@ -1,0 +1,238 @@
+"""``Runtime`` on an emulated GPU."""
+
+import contextlib
+import ctypes
+import dataclasses
+import itertools
+import operator
+import os
+import threading
+
+import numpy as np
+
+from moempi.devices._dtypes import UINT8
+from moempi.devices.cuda._runtime import Runtime
+from tests.emulator.array import EmulatedArray
+from tests.emulator.core import PINNED, DeviceFault
+from tests.emulator.kernel import compiled_kernel
+from tests.emulator.memory import Block, Owner, PinnedOwner, allocation_at, block_at
+from tests.emulator.stream import Event, Stream
+
+SEED = int(os.environ.get("MOEMPI_EMULATOR_SEED", "0"))
+BACKLOG_BYTES = 256 << 20
+"""Dropped memory that may wait for its stream before an allocation runs the stream to get it."""
+
+_handles = itertools.count(0x1000, 0x10)
+
+
+class _Current(threading.local):
+    """Like CUDA's, the current GPU and its current stream belong to a thread."""
+
+    def __init__(self):
+        self.runtime = None
+        self.streams = {}
+
+
+_current = _Current()
+
+
+def current_runtime():
+    """The runtime whose ``activate()`` block this thread is in, or None."""
+    return _current.runtime
+
+
+@dataclasses.dataclass
+class Counters:
+    launches: int = 0
+    copies: int = 0
+    fills: int = 0
+    events: int = 0
+    waits: int = 0
+    """Calls of ``synchronize``."""
+    allocations: int = 0
+    live_bytes: int = 0
+    """Device memory whose owner is alive."""
+    peak_bytes: int = 0
+    pinned_bytes: int = 0
+
+    def reset(self):
+        """Count from zero, and the peak from the memory now in use."""
+        self.launches = self.copies = self.fills = self.events = self.waits = self.allocations = 0
+        self.peak_bytes = self.live_bytes
+
+
+class EmulatedRuntime(Runtime):
+    float8 = UINT8
+
+    def __init__(self, index=0, seed=SEED):
+        self.index = index
+        self.seed = seed
+        """Decides the order of the next launch's blocks and threads, and then goes up by one."""
+        self.name = None
+        """Set it to override ``identity()``."""
+        self.capacity = 32 << 30
+        self.counters = Counters()
+        self.streams = {0: Stream(0)}
+        self._backlog = 0
+        self._refuse = None
+
+    def describe(self, array):
+        if array.runtime.index != self.index:
+            raise DeviceFault(f"{array} is not on GPU {self.index}")
+        return array.address, array.shape, array.strides, array.dtype
+
+    def allocate(self, nbytes):
+        counters, stream = self.counters, self.current_stream
+        if operator.index(nbytes) < 0:
+            raise DeviceFault(f"cannot allocate {nbytes} bytes")
+        if not nbytes:
+            return 0, None
+        if counters.live_bytes + nbytes > self.capacity or (self._refuse and self._refuse(nbytes)):
+            raise MemoryError(f"out of memory allocating {nbytes:,} bytes on GPU {self.index}")
+        stream.tidy()
+        stream.advance(lambda: self._backlog <= BACKLOG_BYTES)
+        block = Block(nbytes, self.index)
+        counters.allocations += 1
+        counters.live_bytes += nbytes
+        counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
+        return block.address, Owner(block, lambda block: self._drop(block, stream))
+
+    def _drop(self, block, stream):
+        def free():
+            self._backlog -= block.nbytes
+            block.free()
+
+        block.dropped = True
+        self.counters.live_bytes -= block.nbytes
+        self._backlog += block.nbytes
+        stream.mark(free)
+
+    def wrap(self, buffer):
+        if buffer.nbytes:
+            block = block_at("a wrapped buffer", buffer.address, buffer.nbytes, self.index)
+            if getattr(buffer.owner, "block", None) is not block:
+                raise DeviceFault("a wrapped buffer's owner must come from allocate()")
+        return EmulatedArray(self, buffer.owner, buffer.address, buffer.shape, buffer.dtype)
+
+    def pinned(self, nbytes):
+        def free(block):
+            self.counters.pinned_bytes -= nbytes
+            block.free()
+
+        if operator.index(nbytes) < 0:
+            raise DeviceFault(f"cannot pin {nbytes} bytes")
+        owner = PinnedOwner(Block(nbytes, PINNED), free)
+        self.counters.pinned_bytes += nbytes
+        return np.asarray(owner)
+
+    def kernel(self, source, name):
+        compiled = compiled_kernel(source, name)
+
+        def launch(grid, block, arguments):
+            step = compiled.prepare(grid, block, arguments, self.index, self.seed)
+            self.seed += 1
+            self.counters.launches += 1
+            self.current_stream.submit(step)
+
+        return launch
+
+    def copy(self, out, source, nbytes):
+        if not nbytes:
+            return
+        ends = {"a copy's destination": out, "a copy's source": source}
+        blocks = {
+            what: block_at(what, address, nbytes, self.index, pinned=True)
+            for what, address in ends.items()
+        }
+        out, source, nbytes = int(out), int(source), int(nbytes)
+        if abs(out - source) < nbytes:
+            raise DeviceFault("a copy's source and destination overlap")
+
+        def step():
+            for what, block in blocks.items():
+                block.check(what)
+            ctypes.memmove(out, source, nbytes)
+
+        self.counters.copies += 1
+        self.current_stream.submit(step)
+
+    def fill(self, out, byte, nbytes):
+        if not 0 <= operator.index(byte) <= 255:
+            raise DeviceFault(f"a fill's value is {byte}, which is no byte")
+        if not nbytes:
+            return
+        block = block_at("a fill's destination", out, nbytes, self.index)
+
+        def step():
+            block.check("a fill's destination")
+            ctypes.memset(int(out), int(byte), int(nbytes))
+
+        self.counters.fills += 1
+        self.current_stream.submit(step)
+
+    def record(self):
+        self.counters.events += 1
+        return Event(self.current_stream)
+
+    def synchronize(self):
+        self.counters.waits += 1
+        self.current_stream.drain()
+
+    def stream(self):
+        return self.current_stream.handle
+
+    @contextlib.contextmanager
+    def activate(self):
+        previous, _current.runtime = _current.runtime, self
+        try:
+            yield
+        finally:
+            _current.runtime = previous
+
+    def identity(self):
+        return self.name or f"emulated:{os.uname().nodename}:{os.getpid()}:{self.index}"
+
+    def release_memory(self):
+        for stream in list(self.streams.values()):
+            stream.tidy()
+
+    # For tests
+
+    @property
+    def current_stream(self):
+        return self.streams[_current.streams.get(self, 0)]
+
+    def new_stream(self):
+        """The handle of a new stream, which never waits for another."""
+        handle = next(_handles)
+        self.streams[handle] = Stream(handle)
+        return handle
+
+    @contextlib.contextmanager
+    def use_stream(self, handle):
+        """Make a stream current in this thread for a block."""
+        previous, _current.streams[self] = self.stream(), handle
+        try:
+            yield
+        finally:
+            _current.streams[self] = previous
+
+    def drain(self):
+        """Finish the work on all streams and raise any fault, without counting a wait."""
+        for stream in list(self.streams.values()):
+            stream.drain()
+
+    def owns(self, address):
+        """Whether an address is in this GPU's memory. Pinned memory is the host's."""
+        found = allocation_at(address)
+        return found is not None and found.gpu == self.index
+
+    @contextlib.contextmanager
+    def failing_allocations(self, after=0, min_bytes=1):
+        """For a block, refuse all allocations of ``min_bytes`` or more but the first ``after``."""
+        seen = itertools.count()
+        self._refuse = lambda nbytes: nbytes >= min_bytes and next(seen) >= after
+        try:
+            yield
+        finally:
+            self._refuse = None
