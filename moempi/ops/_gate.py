@@ -1,0 +1,160 @@
+"""Turn a router's logits into each token's experts and their weights."""
+
+import math
+import numbers
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from moempi.devices._arguments import (
+    as_flag,
+    as_float,
+    as_int,
+    as_num_experts,
+    check_shape,
+    check_slots,
+    inspect_summable,
+    take_numbers,
+)
+from moempi.devices._dtypes import FLOAT32, DType, wide_float
+from moempi.devices._interface import Array, GateOptions
+from moempi.devices._limits import MAX_TOPK
+from moempi.devices._lookup import device_of
+
+_FLOAT32_MAX = float(np.finfo(FLOAT32).max)
+
+
+class Gated(NamedTuple):
+    """What ``topk_gate`` returns."""
+
+    topk_idx: Array
+    topk_weights: Array
+
+
+def topk_gate(
+    logits: Array,
+    k: int,
+    *,
+    score: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = True,
+    bias: Array | None = None,
+    num_groups: int = 1,
+    topk_groups: int | None = None,
+    scaling: float = 1.0,
+) -> Gated:
+    """Choose each token's ``k`` best experts and weigh them, in one kernel.
+
+    Ids are distinct and weights finite, whatever the logits hold. A NaN counts as minus infinity.
+
+    Args:
+        logits: ``[..., E]`` float16, bfloat16, float32 or float64.
+        k: Experts to choose for each token.
+        score: The function that turns logits into scores.
+        normalize: Whether to divide the chosen scores by their sum. A zero sum gives zeros.
+        bias: ``[E]``, added to the scores for the choice but not for the weights.
+        num_groups: The number of equal, consecutive groups that the experts form.
+        topk_groups: Choose only within this many groups, those whose two best experts add up to
+            the most. None allows every group.
+        scaling: A factor that multiplies the weights last.
+
+    Returns:
+        int32 ``topk_idx`` and float32 ``topk_weights`` (float64 for float64 logits), both
+        ``[..., k]``, best first, with ties to the lower id.
+    """
+    ids, weights, _ = _gate(
+        False, logits, k, score, normalize, bias, num_groups, topk_groups, scaling
+    )
+    return Gated(ids, weights)
+
+
+def gate_with_scores(logits: Array, k: int, **options: Any) -> tuple[Array, Array, Array]:
+    """``topk_gate``'s two results, then the ``[..., E]`` scores before bias and scaling."""
+    defaults = topk_gate.__kwdefaults__ or {}
+    for name in options:
+        if name not in defaults:
+            raise TypeError(f"{name} is no option of topk_gate; pass any of {', '.join(defaults)}")
+    return _gate(True, logits, k, **(defaults | options))
+
+
+def _gate(
+    with_scores: bool,
+    logits: Array,
+    k: int,
+    score: str,
+    normalize: bool,
+    bias: Array | None,
+    num_groups: int,
+    topk_groups: int | None,
+    scaling: float,
+) -> tuple[Array, Array, Array]:
+    device = device_of(logits=logits, bias=bias)
+    shape, _ = inspect_summable(device, "logits", logits)
+    if not shape:
+        raise ValueError("logits has shape (); pass [..., experts]")
+    num_tokens = math.prod(shape[:-1])
+    num_experts = as_num_experts("the number of experts in logits", shape[-1])
+    k = as_int("k", k, 1, MAX_TOPK)
+    if k > num_experts:
+        raise ValueError(f"k is {k}, but logits has {num_experts} experts; pass at most that")
+    check_slots("topk_idx", num_tokens, k)
+    sigmoid, normalize = _is_sigmoid(score), as_flag("normalize", normalize)
+    num_groups, topk_groups = _as_groups(num_groups, topk_groups, num_experts, k)
+    if bias is not None:
+        bias_shape, _ = inspect_summable(device, "bias", bias)
+        check_shape("bias", bias_shape, (num_experts,), "one number for each expert")
+
+    rows = take_numbers(device, logits)
+    wide = wide_float(rows.dtype)
+    options = GateOptions(k, sigmoid, normalize, num_groups, topk_groups, _as_factor(scaling, wide))
+    if bias is not None:
+        bias = as_float(device, take_numbers(device, bias), wide)
+    if len(shape) != 2:
+        rows = rows.reshape((num_tokens, num_experts))
+    scores = device.result(rows.shape, wide) if with_scores else None
+    ids, weights = device.topk_gate(rows, bias, options, scores)
+    if len(shape) != 2:
+        ids, weights = ids.reshape((*shape[:-1], k)), weights.reshape((*shape[:-1], k))
+    if scores is not None:
+        scores = device.give(scores.reshape(shape))
+    return device.give(ids), device.give(weights), scores
+
+
+def _is_sigmoid(score: object) -> bool:
+    if isinstance(score, str) and score in ("softmax", "sigmoid"):
+        return score == "sigmoid"
+    error = ValueError if isinstance(score, str) else TypeError
+    raise error(f"score is {score!r:.40}; pass 'softmax' or 'sigmoid'")
+
+
+def _as_groups(num_groups: object, topk_groups: object, experts: int, k: int) -> tuple[int, int]:
+    """Both numbers, or ``(1, 1)`` where the groups cannot change the choice."""
+    groups = as_int("num_groups", num_groups, 1)
+    size, spare = divmod(experts, groups)
+    if spare:
+        raise ValueError(f"num_groups is {groups}; pass a divisor of the {experts} experts")
+    if topk_groups is None:
+        return 1, 1
+    kept = as_int("topk_groups", topk_groups, 1)
+    if kept > groups:
+        raise ValueError(f"topk_groups is {kept}, but num_groups is {groups}; pass at most that")
+    if k > kept * size:
+        raise ValueError(
+            f"k is {k}, but topk_groups={kept} leaves {kept * size} experts to choose from; "
+            "lower k or raise topk_groups"
+        )
+    if kept == groups or size == 1:
+        return 1, 1
+    return groups, as_int("topk_groups", kept, 1, MAX_TOPK)
+
+
+def _as_factor(scaling: Any, dtype: DType) -> float:
+    if type(scaling) is not float:
+        if isinstance(scaling, bool) or not isinstance(scaling, numbers.Real):
+            raise TypeError(f"scaling is of type {type(scaling).__name__}; pass a number")
+        try:
+            scaling = float(scaling)
+        except OverflowError:
+            scaling = math.inf
+    if not abs(scaling) <= _FLOAT32_MAX and (dtype == FLOAT32 or not math.isfinite(scaling)):
+        raise ValueError(f"scaling is {scaling}; pass a number that is finite in {dtype}")
+    return float(scaling)
