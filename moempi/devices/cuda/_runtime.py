@@ -15,8 +15,14 @@ from moempi.devices._dtypes import DType, HostArray
 from moempi.devices._interface import Array, Shape
 from moempi.devices.cuda._array import DeviceArray
 
-COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
-"""Results are defined bit for bit, so nothing may be fused or flushed."""
+COMPILE_OPTIONS = (
+    "--std=c++17",
+    # Results are defined bit for bit, so nothing may be fused or flushed.
+    "--fmad=false",
+    "--ftz=false",
+    "--device-as-default-execution-space",  # NVRTC takes a generic lambda for host code otherwise.
+    "--diag-suppress=177",  # Few kernels use every constant in a header.
+)
 
 Dim: TypeAlias = tuple[int, ...]
 Kernel: TypeAlias = Callable[[Dim, Dim, Sequence[np.generic | HostArray]], None]

@@ -1,0 +1,68 @@
+// Copies of rows, as bytes. A team owns one piece of one row (see teams.cuh), and a thread holds
+// up to MOVE_DEPTH vectors of it in registers. Each byte of the output has one writer.
+#include "teams.cuh"
+
+constexpr int MOVE_DEPTH = 4;
+constexpr int PADDING_ROWS = 16;
+
+// Zeroes this piece of each row with a negative label, among PADDING_ROWS rows from `first`.
+template <class V>
+__device__ __forceinline__ void zero_padding(Share share, const int* __restrict__ labels, i64 first,
+                                             void* out, i64 num_rows) {
+  u32 padding = 0;
+#pragma unroll
+  for (int n = 0; n < PADDING_ROWS; ++n) {
+    if (first + n < num_rows) padding |= u32(labels[first + n] < 0) << n;
+  }
+  const V zeros[MOVE_DEPTH] = {};
+  for (i64 row = first; padding; ++row, padding >>= 1) {
+    if (padding & 1) share.store(zeros, out, row);
+  }
+}
+
+// Tokens, then scales, which have the last pieces of each row. The first `padding_jobs` jobs are
+// groups of output rows to check for padding, and each job after them is a token.
+__global__ void __launch_bounds__(ROW_THREADS)
+    scatter_rows(const void* __restrict__ tokens, void* __restrict__ token_rows, i64 token_length,
+                 i64 token_width, const void* __restrict__ scales, void* __restrict__ scale_rows,
+                 i64 scale_length, i64 scale_width, i64 span, i64 token_pieces, i64 pieces,
+                 i64 num_sources, i64 num_rows, const int* __restrict__ rows, i64 num_tokens,
+                 i64 topk, const int* __restrict__ index, const int* __restrict__ labels,
+                 i64 padding_jobs) {
+  for (i64 team = first_team(); team < (padding_jobs + num_tokens) * pieces; team += team_stride()) {
+    const i64 job = team / pieces, piece = team - job * pieces;
+    const bool is_token = piece < token_pieces;
+    const void* source = is_token ? tokens : scales;
+    void* out = is_token ? token_rows : scale_rows;
+    const Share share(is_token ? token_length : scale_length, span,
+                      is_token ? piece : piece - token_pieces);
+
+    with_width<1>(is_token ? token_width : scale_width, [&](auto width) {
+      using V = Bytes<decltype(width)::bytes>;
+      if (job < padding_jobs) return zero_padding<V>(share, labels, job * PADDING_ROWS, out, num_rows);
+
+      const i64 token = job - padding_jobs, from = index ? index[token] : token;
+      const int* map = rows + token * topk;
+      int column = 0, row = next_row(map, column, topk, num_rows);
+      if (row < 0 || !within(from, num_sources)) return;
+      V values[MOVE_DEPTH] = {};
+      share.load(values, source, from);
+      for (; row >= 0; row = next_row(map, column, topk, num_rows)) share.store(values, out, row);
+    });
+  }
+}
+
+__global__ void __launch_bounds__(ROW_THREADS)
+    gather_rows(const void* __restrict__ source, void* __restrict__ out, i64 row_length,
+                i64 vector_width, i64 span, i64 pieces, i64 num_sources,
+                const int* __restrict__ index, i64 num_rows) {
+  for (i64 team = first_team(); team < num_rows * pieces; team += team_stride()) {
+    const i64 row = team / pieces, from = index[row];
+    const Share share(row_length, span, team - row * pieces);
+    with_width<1>(vector_width, [&](auto width) {
+      Bytes<decltype(width)::bytes> values[MOVE_DEPTH] = {};
+      if (within(from, num_sources)) share.load(values, source, from);
+      share.store(values, out, row);
+    });
+  }
+}
