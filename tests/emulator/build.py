@@ -14,7 +14,7 @@ CACHE = Path(os.environ.get("MOEMPI_EMULATOR_CACHE") or NATIVE.parents[2] / "bui
 SANITIZE = os.environ.get("MOEMPI_EMULATOR_SANITIZE") == "1"
 
 COMMON_FLAGS = (
-    "-std=c++17 -shared -fPIC -pipe -g1 -fno-plt -fvisibility=hidden -fcf-protection=none"
+    "-std=c++17 -shared -fPIC -pipe -gdwarf-4 -g1 -fno-plt -fvisibility=hidden -fcf-protection=none"
 )
 CORE_FLAGS = "-O2 -Wall" + " -DEMU_SANITIZE" * SANITIZE
 KERNEL_FLAGS = (

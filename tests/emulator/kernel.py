@@ -14,7 +14,7 @@ from tests.emulator.memory import block_at
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
-MAX_SHARED_BYTES = 48 * 1024
+MAX_SHARED_BYTES = 48 * 1024 + 64  # g++ pads a little more than NVRTC
 MAX_ARGUMENT_BYTES = 4096
 KINDS = {
     "p": ("a pointer, as numpy.uint64", np.uint64),

@@ -6,7 +6,7 @@
 namespace emu {
 
 constexpr int max_threads = 1024;
-constexpr size_t max_shared_bytes = 48 << 10;
+constexpr size_t max_shared_bytes = 49 << 10;  // kernel.py refuses more
 
 enum Access { read, write, atomic };
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "core.h"
 
-#define __global__ __attribute__((noipa))
+#define __global__ __attribute__((noinline, noclone))
 #define __device__
 #define __host__
 #define __constant__ const
