@@ -99,10 +99,10 @@ provide_mpi() {
     esac
 }
 
-# enter_environment [EXTRA]: install the checkout, an MPI and CuPy as needed, and put them first.
+# enter_environment EXTRAS: install the checkout, an MPI and CuPy as needed, and put them first.
 enter_environment() {
     local extras
-    extras=${1:-},$(gpu_extras)
+    extras=$1,$(gpu_extras)
     extras=${extras#,}
     extras=${extras%,}
     allow_local_ranks

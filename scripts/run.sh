@@ -8,5 +8,5 @@ source "$(dirname "$0")/environment.sh"
 ranks=${RANKS:-4}
 [[ $ranks =~ ^[1-9][0-9]*$ ]] || die "RANKS is '$ranks'; wanted a whole number from 1 up"
 
-enter_environment
+enter_environment ""
 exec mpiexec -n "$ranks" moempi run "$@"

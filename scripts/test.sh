@@ -15,7 +15,8 @@ source "$(dirname "$0")/environment.sh"
 
 matrix=1,4
 stages=
-arguments=()
+# Said outright, because a launcher gives its ranks a pipe, or a terminal, whatever it has itself.
+if [[ -t 1 && -z ${NO_COLOR:-} ]]; then arguments=(--color=yes); else arguments=(--color=no); fi
 while (($#)); do
     case $1 in
     --on) stages=${2:?--on needs a list of stages}; shift ;;
@@ -51,7 +52,7 @@ run_stage() (
         ;;
     properties:*) selection=(-o testpaths=tests/parallel/test_properties.py) ;;
     esac
-    command=(python -m pytest ${selection[@]+"${selection[@]}"} ${arguments[@]+"${arguments[@]}"})
+    command=(python -m pytest ${selection[@]+"${selection[@]}"} "${arguments[@]}")
     if ((ranks > 1)); then command=(mpiexec -n "$ranks" "${command[@]}"); fi
     "${command[@]}"
 )

@@ -19,6 +19,14 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("quick"), max_examples=200)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-gpu-pool",
+        action="store_true",
+        help="give each GPU array its own allocation, so that compute-sanitizer sees its bounds",
+    )
+
+
 def pytest_configure(config):
     settings.load_profile("long" if config.getoption("long") else "quick")
 
@@ -33,6 +41,8 @@ def backend(request):
 
         return Emulated()
     gpu = backends.Gpu()
+    if request.config.getoption("no_gpu_pool"):
+        gpu.cupy.cuda.set_allocator(None)
     if request.node.get_closest_marker("mpi"):
         import moempi
 

@@ -28,7 +28,7 @@ def session(tmp_path):
     def run(source, ranks, *args):
         module = tmp_path / "test_sample.py"
         module.write_text(PRELUDE + textwrap.dedent(source))
-        command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml"]
+        command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", "--color=no"]
         options = ["--rootdir", tmp_path, "-p", "tests.conftest", "-p", "no:cacheprovider"]
         result = run_job([*command, *options, module], ranks, *args, env={"CI": None})
         print(describe(result))

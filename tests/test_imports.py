@@ -1,0 +1,71 @@
+"""The package's layering, read from its source."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.jobs import ROOT, describe, run_job
+
+# From the top down. Parts on one level do not know each other.
+LEVELS = {"cli": 4, "torch": 3, "parallel": 2, "ops": 1, "comm": 1, "devices": 0}
+
+
+def imports(path):
+    """Every name that a file imports, inside functions and for type checking too."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def edges():
+    """``(file, imported name's parts)`` for the whole package."""
+    package = ROOT / "moempi"
+    return [
+        (path.relative_to(package).as_posix(), name.split("."))
+        for path in package.rglob("*.py")
+        for name in imports(path)
+    ]
+
+
+def test_imports_point_down(edges):
+    assert {file.split("/")[0] for file, _ in edges if "/" in file} <= LEVELS.keys()
+    wrong = []
+    for file, name in edges:
+        part = file.split("/")[0]
+        if name[0] == "moempi" and part in LEVELS:
+            # The top-level names come from `parallel` and below.
+            target = name[1] if len(name) > 1 and name[1] in LEVELS else None
+            if target != part and LEVELS.get(target, LEVELS["parallel"]) >= LEVELS[part]:
+                wrong.append((file, ".".join(name)))
+    assert wrong == []
+
+
+@pytest.mark.parametrize(
+    ("library", "homes"),
+    [
+        ("mpi4py", ("comm/",)),
+        ("cupy", ("devices/cuda/", "comm/_nccl.py")),
+        ("cupyx", ("devices/cuda/",)),
+        ("numba", ("devices/cpu/",)),
+        ("tests", ()),
+    ],
+)
+def test_a_library_is_imported_only_where_it_belongs(edges, library, homes):
+    assert [file for file, name in edges if name[0] == library and not file.startswith(homes)] == []
+
+
+@pytest.mark.job
+def test_importing_the_package_loads_nothing_heavy():
+    program = """
+import sys
+import moempi
+print([name for name in ("mpi4py.MPI", "cupy", "numba", "torch") if name in sys.modules])
+"""
+    result = run_job(program, None)
+    assert result.stdout == "[]\n", describe(result)

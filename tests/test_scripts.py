@@ -1,0 +1,147 @@
+"""The control flow of the shell scripts, with stand-ins for the commands that they start."""
+
+import re
+import sys
+
+import pytest
+
+from tests.jobs import ROOT, describe, run_command
+
+pytestmark = pytest.mark.job
+
+# Starts one rank, so that every stand-in below runs once.
+MPIEXEC = 'export RANKS_ASKED=$2; shift 2; exec "$@"'
+
+# Logs its arguments and the settings that matter, and then acts as the test says.
+PYTHON = """
+settings="${{RANKS_ASKED:-1}} ${{MOEMPI_TRANSPORT:-}} ${{NCCL_HOSTID:+apart}}"
+echo $settings ${{MPIR_CVAR_NUM_CLIQUES:+cliques}} "$*" >>{log}
+case "$settings $*" in
+{cases}
+*"-m pytest"* | *"-m moempi"* | *"-m pip"* | *compare_peers* | *cupy.zeros*) ;;
+*) exec {python} "$@" ;;
+esac
+"""
+
+DOCTOR = """*"moempi doctor"*) echo '{"transports": {
+    "mpi": {"usable": true},
+    "cuda-mpi": {"usable": false, "reason": "this MPI is not CUDA-aware"},
+    "nccl": {"usable": true}}}' ;;"""
+ONE_GPU = "*getDeviceCount*) echo 1 ;;"
+
+
+class Machine:
+    """A virtual environment made of stand-ins."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.log = folder / "log"
+        (folder / "bin").mkdir()
+        (folder / "lib/python3/site-packages/mpich-5.dist-info").mkdir(parents=True)
+        self.add("pip", "")
+        self.add("mpiexec", MPIEXEC)
+        self.add("nvidia-smi", "exit 9")
+        self.add("compute-sanitizer", 'while [ "${1#/}" = "$1" ]; do shift; done; exec "$@"')
+
+    def add(self, name, body):
+        command = self.folder / "bin" / name
+        command.write_text(f"#!/bin/sh\n{body}\n")
+        command.chmod(0o755)
+
+    def run(self, script, *args, cases=()):
+        body = PYTHON.format(log=self.log, cases="\n".join(cases), python=sys.executable)
+        self.add("python", body)
+        self.log.write_text("")
+        unset = ["PYTHON", "MOEMPI_MPI", "MOEMPI_TRANSPORT", "MPIR_CVAR_NUM_CLIQUES", "RANKS"]
+        env = {"MOEMPI_VENV": self.folder, "PATH": f"{self.folder}/bin:/usr/bin:/bin"}
+        result = run_command([ROOT / "scripts" / script, *args], env=dict.fromkeys(unset) | env)
+        print(describe(result))
+        return result
+
+    def calls(self, words):
+        return [line for line in self.log.read_text().splitlines() if words in line]
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def verdicts(result):
+    rows = re.findall(r"^(\S.*?) +(passed|FAILED|NOT RUN) +(.*)$", result.stdout, re.MULTILINE)
+    return {name: f"{verdict}: {detail}" for name, verdict, detail in rows if verdict != "passed"}
+
+
+def test_run_installs_once_and_launches_four_ranks(machine):
+    machine.add("moempi", 'echo "$RANKS_ASKED $*"')
+    assert machine.run("run.sh", "--routing", "a b").stdout == "4 run --routing a b\n"
+    assert machine.calls("-m pip") == [f"1 -m pip install --quiet --editable {ROOT}"]
+    assert machine.run("run.sh").stdout == "4 run\n"
+    assert machine.calls("-m pip") == []
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cuda"), [("580.65.06, 9.0", 13), ("550.54.15, 9.0", 12), ("580.65.06, 7.0", 12)]
+)
+def test_a_gpu_brings_the_cupy_that_suits_it(machine, gpu, cuda):
+    machine.add("nvidia-smi", f"echo '{gpu}'")
+    machine.run("test.sh")
+    assert machine.calls("-m pip")[0].endswith(f"[test,cuda{cuda},nccl{cuda}]")
+
+
+@pytest.mark.parametrize(("status", "wheel"), [(0, False), (1, True)])
+def test_the_mpich_wheel_stands_in_only_for_a_missing_mpi(machine, status, wheel):
+    (machine.folder / "lib/python3/site-packages/mpich-5.dist-info").rmdir()
+    machine.run("test.sh", cases=[f"*COMM_WORLD*) exit {status} ;;"])
+    assert bool(machine.calls("--quiet mpich")) == wheel
+
+
+@pytest.mark.parametrize(
+    ("alone", "together", "expected"), [(0, 0, 0), (0, 5, 0), (5, 0, 0), (5, 5, 1), (1, 0, 1)]
+)
+def test_an_empty_stage_is_no_failure_unless_all_are(machine, alone, together, expected):
+    cases = [f'1*"-m pytest"*) exit {alone} ;;', f'4*"-m pytest"*) exit {together} ;;']
+    assert machine.run("test.sh", "-k", "x", cases=cases).returncode == expected
+    assert machine.calls("pytest") == [f"{n} -m pytest --color=no -k x" for n in (1, 4)]
+
+
+def test_long_runs_the_whole_matrix(machine):
+    assert machine.run("test.sh", "--long").returncode == 0
+    ranks = [int(call.split()[0]) for call in machine.calls("--long")]
+    assert ranks == [1, 2, 3, 4, 8, 16, 1, 4, 5, 4]
+    assert len(machine.calls("test_properties.py")) == len(machine.calls("cliques")) == 2
+
+
+def test_an_unknown_stage_is_refused(machine):
+    result = machine.run("test.sh", "--on", "1,mvapich:2")
+    assert result.returncode == 1
+    assert "there is no stage 'mvapich:2'" in result.stderr
+
+
+def test_gpu_check_fails_with_no_gpu(machine):
+    result = machine.run("gpu_check.sh", cases=["*getDeviceCount*) echo no driver >&2; exit 1 ;;"])
+    assert result.returncode == 1
+    assert re.search("no GPU .* nothing was checked: no driver", result.stderr)
+
+
+def test_gpu_check_lists_what_the_machine_lacks(machine):
+    result = machine.run("gpu_check.sh", cases=[ONE_GPU, DOCTOR])
+    assert result.returncode == 0
+    assert verdicts(result) == {
+        "gpu tests over cuda-mpi, 2 ranks": "NOT RUN: this MPI is not CUDA-aware"
+    }
+    assert len(machine.calls("2 nccl apart -m pytest -m gpu")) == 1
+    assert len(machine.calls("--no-gpu-pool")) == 3
+
+
+def test_gpu_check_goes_on_after_a_failure_or_a_hang(machine):
+    machine.add("compute-sanitizer", "exit 1")
+    cases = [ONE_GPU, '*"moempi doctor"*) exit 3 ;;', '*"moempi run"*) exec sleep 600 ;;']
+    result = machine.run("gpu_check.sh", "--seconds", "8", cases=cases)
+    table = verdicts(result)
+    assert result.returncode == 1
+    assert table["moempi run, 2 ranks on one card"].startswith("FAILED: stopped after")
+    assert table["moempi doctor"] == "FAILED: exit status 3"
+    assert table["compute-sanitizer memcheck"].startswith("NOT RUN")
+    assert table["gpu tests over nccl, 2 ranks"] == "NOT RUN: the doctor gave no verdict"
+    assert machine.calls("compare_peers")
