@@ -32,10 +32,12 @@ _lookup.register(EmulatedArray, lambda name, array: device_of(array.runtime))
 class Emulated:
     name = "emulated"
 
-    def __init__(self, index=0):
+    def __init__(self, index=0, *, private=False):
+        """All share one runtime and one device for each index, but for the ``private`` ones."""
         if compiler() is None:
             missing("the GPU emulator needs g++")
-        self.runtime = _runtimes.setdefault(index, EmulatedRuntime(index))
+        runtime = EmulatedRuntime(index)
+        self.runtime = runtime if private else _runtimes.setdefault(index, runtime)
 
     @property
     def device(self):

@@ -58,11 +58,11 @@ def sanitizer_environment():
 
 
 @functools.cache
-def core_library(*flags):
+def core_library():
     """The path of the core."""
     if SANITIZE and not hasattr(ctypes.CDLL(None), "__asan_init"):
         raise RuntimeError("MOEMPI_EMULATOR_SANITIZE needs the rest of sanitizer_environment()")
-    flags = [*CORE_FLAGS.split(), *flags]
+    flags = CORE_FLAGS.split()
     texts = [path.read_text() for path in sorted(NATIVE.iterdir())]
     toolchain = [_ask("--version"), os.uname().machine]
     path = _cache_path("core", *toolchain, *flags, *texts)

@@ -14,13 +14,15 @@
 
 #include "core.h"
 
+// The core itself is never instrumented. It tells AddressSanitizer what kernels may touch.
 #ifdef EMU_SANITIZE
 #include <sanitizer/asan_interface.h>
 constexpr bool sanitizing = true;
+constexpr auto forbid = __asan_poison_memory_region, allow = __asan_unpoison_memory_region;
 #else
-#define ASAN_POISON_MEMORY_REGION(address, size) void()
-#define ASAN_UNPOISON_MEMORY_REGION(address, size) void()
 constexpr bool sanitizing = false;
+inline void forbid(const void*, size_t) {}
+inline void allow(const void*, size_t) {}
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))

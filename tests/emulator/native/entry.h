@@ -45,6 +45,6 @@ template <class... Parameters, void (*function)(Parameters...)> struct Entry<fun
 }  // namespace emu
 
 extern "C" __attribute__((externally_visible, visibility("default"))) EMU_UNCHECKED void
-emu_describe(emu::Kernel* kernel) {
-    *kernel = emu::Entry<&EMU_KERNEL>::describe();
+emu_describe(emu::Kernel* emu_out) {
+    *emu_out = emu::Entry<&EMU_KERNEL>::describe();
 }

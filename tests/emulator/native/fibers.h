@@ -61,7 +61,7 @@ struct Fiber {
     void start_at(void (*function)(), char* memory) {
         stack = memory;
         size = stack_bytes;
-        ASAN_UNPOISON_MEMORY_REGION(memory, size);
+        allow(memory, size);
 #ifdef EMU_UCONTEXT
         getcontext(&context);
         context.uc_stack.ss_sp = memory;

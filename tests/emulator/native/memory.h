@@ -50,7 +50,7 @@ static void check_guards(const Allocation& block) {
 
 static void release(const Allocation& block) {
     char* start = block.bytes() - guard_bytes;
-    ASAN_UNPOISON_MEMORY_REGION(start, block.size + 2 * guard_bytes);
+    allow(start, block.size + 2 * guard_bytes);
     allocations.erase(uintptr_t(block.address));
     free(start);
 }
@@ -62,7 +62,7 @@ EXPORT uintptr_t emu_allocate(size_t size, int gpu) {
     memset(block.bytes(), poison, size);
     for (char* guard : {block.bytes() - guard_bytes, block.bytes() + size}) {
         memset(guard, guard_byte, guard_bytes);
-        ASAN_POISON_MEMORY_REGION(guard, guard_bytes);
+        forbid(guard, guard_bytes);
     }
     allocations[block.address] = block;
     return block.address;
@@ -72,7 +72,7 @@ EXPORT void emu_free(uintptr_t address) {
     Allocation& block = allocations.at(address);
     check_guards(block);
     memset(block.bytes(), poison, block.size);
-    ASAN_POISON_MEMORY_REGION(block.bytes(), block.size);
+    forbid(block.bytes(), block.size);
     block.freed = true;
     quarantine.push_back(address);
     quarantined += block.size + 2 * guard_bytes;
