@@ -35,6 +35,7 @@ class KernelInfo(ctypes.Structure):
         ("shared", c_size_t),
         ("shared_end", c_size_t),
         ("max_threads", c_int),
+        ("has_barrier", c_int),
     )
 
 

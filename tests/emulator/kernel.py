@@ -16,6 +16,7 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 MAX_SHARED_BYTES = 48 * 1024 + 64  # g++ pads a little more than NVRTC
 MAX_ARGUMENT_BYTES = 4096
+BARRIER_SYMBOL = b"_ZN3emu7barrierE"
 KINDS = {
     "p": ("a pointer, as numpy.uint64", np.uint64),
     "i": ("a NumPy integer of {} bytes", np.integer | np.bool),
@@ -31,6 +32,7 @@ class CompiledKernel:
         self._library = kernel_library(source, name)
         self._info = info = KernelInfo()
         ctypes.PyDLL(self._library).emu_describe(ctypes.byref(info))
+        info.has_barrier = BARRIER_SYMBOL in self._library.read_bytes()
         listed = itertools.takewhile(lambda parameter: parameter.size, info.parameters)
         self._parameters = [(chr(parameter.kind), parameter.size) for parameter in listed]
         self.max_threads = info.max_threads or MAX_THREADS

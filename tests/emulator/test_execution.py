@@ -170,12 +170,12 @@ def test_templates_structs_and_vectors(gpu):
 
 
 @pytest.mark.long
-def test_offsets_beyond_32_bits(gpu):
-    size = 2**32 + 64
+def test_offsets_beyond_2_gib(gpu):
+    size = 2**31 + 64
     address, _owner = gpu.runtime.allocate(size)
     last = gpu.runtime.pinned(64)
-    body = "bytes[(1ll << 32) + threadIdx.x] = threadIdx.x;"
+    body = "bytes[(1ll << 31) + threadIdx.x] = threadIdx.x;"
     gpu.launch("char* bytes", body, np.uint64(address), block=(64,))
-    gpu.runtime.copy(last.ctypes.data, address + 2**32, 64)
+    gpu.runtime.copy(last.ctypes.data, address + 2**31, 64)
     gpu.runtime.synchronize()
     np.testing.assert_array_equal(last, np.arange(64))

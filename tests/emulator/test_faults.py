@@ -41,6 +41,7 @@ WRONG_KERNELS = [
     ("x[me] = cells[0]; __syncwarp(); if (me == 0) cells[0] = 1;", "race in shared memory"),
     ("if (me % 32 == 0) cells[zero] = me; __syncthreads(); x[me] = cells[0];", "write .* write"),
     ("if (me) atomicAdd(cells, 1); else x[0] = cells[0];", "race in shared memory.*atomic"),
+    ("x[me] = 1; __syncthreads(); x[me] = x[me ^ 32];", "race in global memory"),
 ]
 
 

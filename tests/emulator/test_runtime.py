@@ -99,7 +99,8 @@ def test_a_write_to_freed_memory_is_found(gpu):
     address = gpu.runtime.allocate(4)[0]
     gpu.runtime.synchronize()
     raw_bytes(address, 4)[:] = 0  # as a late message would
-    gpu.runtime.allocate(16 << 20)
+    for _ in range(3):  # enough to push it out of quarantine
+        gpu.runtime.allocate(4 << 20)
     gpu.launch("", "")
     with pytest.raises(DeviceFault, match="what had been an allocation of 4 bytes"):
         gpu.runtime.synchronize()

@@ -54,3 +54,23 @@ def test_a_planted_bug_is_caught(sanitizers, expression, report):
 def test_the_last_byte_is_no_bug(sanitizers):
     result = run_job(PLANTED, None, "x[4] + shared[4]", env=sanitizers)
     assert (result.returncode, result.stderr) == (0, ""), describe(result)
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        pytest.param(["tests/devices", "-k", "emulated and garbage"], id="garbage"),
+        pytest.param(
+            ["tests/devices", "tests/ops", "-k", "emulated", "--long"],
+            id="all",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_the_shipped_kernels_are_clean(sanitizers, selection):
+    # A sanitizer ends the process, so pytest must not be holding its report.
+    pytest_options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-m", "not job"]
+    command = [sys.executable, "-m", "pytest", *pytest_options, *selection]
+    result = run_job(command, None, env=sanitizers, timeout=3600)
+    assert result.returncode == 0, describe(result)
+    assert " passed" in result.stdout, describe(result)

@@ -9,15 +9,17 @@ namespace emu {
 
 static const char* const access_names[] = {"read", "write", "atomic"};
 
-__attribute__((noinline)) static void check_shared(size_t offset, size_t size, Access access,
-                                                   const void* site) {
-    Race race = visit_shared(offset, size, access, launch.current);
+template <bool shared>
+__attribute__((noinline)) static void check_race(size_t place, size_t size, Access access,
+                                                 const void* site) {
+    Race race = (shared ? visit_shared : visit_global)(place, size, access, launch.current);
     if (race.thread >= 0)
-        fail(site, "race in shared memory: no barrier lies between this %s and thread %d's %s",
-             access_names[access], race.thread, access_names[race.access]);
+        fail(site, "race in %s memory: no barrier lies between this %s and thread %d's %s",
+             shared ? "shared" : "global", access_names[access], race.thread,
+             access_names[race.access]);
 }
 
-__attribute__((noinline)) static void check_global(uintptr_t address, size_t size, Access access,
+__attribute__((noinline)) static void check_bounds(uintptr_t address, size_t size, Access access,
                                                    const void* site) {
     const Kernel& kernel = *launch.kernel;
     Range constants{uintptr_t(kernel.image), size_t(kernel.shared - kernel.image)};
@@ -41,10 +43,12 @@ inline void check(const void* pointer, size_t size, Access access, const void* s
     if (address - uintptr_t(running->stack) < stack_bytes) return;
     const Kernel& kernel = *launch.kernel;
     Range shared{uintptr_t(kernel.shared), size_t(kernel.shared_end - kernel.shared)};
-    if (shared.holds(address, size)) return check_shared(address - shared.start, size, access, site);
+    if (shared.holds(address, size))
+        return check_race<true>(address - shared.start, size, access, site);
+    if (kernel.has_barrier) check_race<false>(address, size, access, site);
     for (const Range& range : launch.touched)
         if (range.holds(address, size)) return;
-    check_global(address, size, access, site);
+    check_bounds(address, size, access, site);
 }
 
 void check_atomic(const void* address, int size) {

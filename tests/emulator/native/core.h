@@ -27,6 +27,7 @@ struct Kernel {
     char* shared;
     char* shared_end;
     int max_threads;  // from __launch_bounds__, or 0
+    int has_barrier;  // then its threads cooperate, and races in global memory are looked for too
 };
 
 #pragma GCC visibility push(default)

@@ -59,6 +59,9 @@ EXPORT uintptr_t emu_allocate(size_t size, int gpu) {
     void* memory;
     if (posix_memalign(&memory, 256, size + 2 * guard_bytes)) return 0;
     Allocation block{reinterpret_cast<uintptr_t>(memory) + guard_bytes, size, gpu, false};
+    if (size > quarantine_bytes)  // far fewer page faults
+        madvise(reinterpret_cast<void*>((block.address | 0xffff) + 1), size - 0x10000,
+                MADV_HUGEPAGE);
     memset(block.bytes(), poison, size);
     for (char* guard : {block.bytes() - guard_bytes, block.bytes() + size}) {
         memset(guard, guard_byte, guard_bytes);
@@ -71,6 +74,7 @@ EXPORT uintptr_t emu_allocate(size_t size, int gpu) {
 EXPORT void emu_free(uintptr_t address) {
     Allocation& block = allocations.at(address);
     check_guards(block);
+    if (block.size + 2 * guard_bytes > quarantine_bytes) return release(block);
     memset(block.bytes(), poison, block.size);
     forbid(block.bytes(), block.size);
     block.freed = true;
@@ -80,8 +84,7 @@ EXPORT void emu_free(uintptr_t address) {
         const Allocation& oldest = allocations.at(quarantine.front());
         quarantine.pop_front();
         quarantined -= oldest.size + 2 * guard_bytes;
-        if (&oldest != &block)
-            check_unchanged(oldest, oldest.bytes(), oldest.size, poison, "to what had been");
+        check_unchanged(oldest, oldest.bytes(), oldest.size, poison, "to what had been");
         release(oldest);
     }
 }

@@ -1,4 +1,4 @@
-// Finds races in shared memory whatever order the threads happen to run in. Two accesses to a byte
+// Finds races between the threads of a block, whatever order they happen to run in. Two accesses
 // are ordered only by a __syncthreads, or by a __syncwarp that names both lanes; as CUDA documents,
 // a shuffle or a vote orders no memory.
 #pragma once
@@ -25,7 +25,6 @@ struct WarpClock {
 
 static u64 now = 1, last_barrier;
 static WarpClock warp_clocks[max_threads / 32];
-static Visitors visitors[max_shared_bytes][3];
 
 inline void order_block() { last_barrier = ++now; }
 
@@ -55,29 +54,51 @@ inline int unordered(const Visitors& seen, int thread) {
 }
 
 struct Race {
-    int thread;  // -1 for none
-    int access;
+    int thread, access;
 };
+constexpr Race no_race{-1, 0};
 
-inline Race visit_shared(size_t offset, size_t size, Access access, int thread) {
+using History = Visitors[3];  // by Access
+
+inline Race visit(History& history, Access access, int thread, bool writes_conflict) {
+    for (int earlier : {read, write, atomic}) {
+        if (earlier == access && !(access == write && writes_conflict)) continue;
+        int other = unordered(history[earlier], thread);
+        if (other >= 0) return {other, earlier};
+    }
     short warp = thread / 32;
     unsigned lane = 1u << thread % 32;
-    for (size_t byte = offset; byte < offset + size; ++byte) {
-        for (int earlier : {read, write, atomic}) {
-            if (earlier == access && access != write) continue;
-            int other = unordered(visitors[byte][earlier], thread);
-            if (other >= 0) return {other, earlier};
-        }
-        Visitors& seen = visitors[byte][access];
-        int other = unordered(seen, thread);
-        if (other < 0)
-            seen = {now, lane, warp, -1};
-        else if (seen.warp != warp)
-            seen = {now, lane, warp, short(other)};
-        else
-            seen = {now, seen.lanes | lane, warp, seen.other_thread};
+    Visitors& seen = history[access];
+    int other = unordered(seen, thread);
+    if (other < 0)
+        seen = {now, lane, warp, -1};
+    else if (seen.warp != warp)
+        seen = {now, lane, warp, short(other)};
+    else
+        seen = {now, seen.lanes | lane, warp, seen.other_thread};
+    return no_race;
+}
+
+inline Race visit_shared(size_t offset, size_t size, Access access, int thread) {
+    static History histories[max_shared_bytes];
+    for (size_t byte = offset; byte < offset + size; ++byte)
+        if (Race race = visit(histories[byte], access, thread, true); race.thread >= 0) return race;
+    return no_race;
+}
+
+// Global memory is followed by words, in a cache that may forget one and so miss a race. Two writes
+// may collide, as they rightly do when a map that nobody checked names a row twice.
+inline Race visit_global(uintptr_t address, size_t size, Access access, int thread) {
+    static struct {
+        uintptr_t address;
+        History history;
+    } cache[1 << 14];
+    for (uintptr_t word = address; word < address + size; word += 4) {
+        auto& entry = cache[(word / 4 + (word >> 16) * 2477) % std::size(cache)];
+        if (entry.address != word) entry = {word, {}};
+        if (Race race = visit(entry.history, access, thread, false); race.thread >= 0) return race;
     }
-    return {-1, 0};
+    return no_race;
 }
 
 }  // namespace emu

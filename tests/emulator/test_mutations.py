@@ -1,0 +1,85 @@
+"""Taking any barrier out of the shipped kernels, or the wait out of a download, gets noticed."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from moempi.devices import cuda
+from moempi.devices._interface import Segments
+from tests.emulator.backend import Emulated
+from tests.emulator.core import DeviceFault
+
+SOURCES = {path.name: path.read_text() for path in sorted(Path(cuda.__file__).parent.glob("*.cu*"))}
+BARRIER = re.compile(r"^[^/\n]*?(__sync(?:threads|warp)\(.*?\);)", re.MULTILINE)
+
+
+def barriers():
+    """Each barrier as its file's text from the last directive before it, without and with it."""
+    quick = {"__syncthreads", "__syncwarp"}
+    for name, text in SOURCES.items():
+        for found in BARRIER.finditer(text):
+            head = text[: found.start(1)]
+            context = re.split(r"^#(?:include|pragma once).*", head, flags=re.MULTILINE)[-1]
+            kind, line = found[1].partition("(")[0], head.count("\n") + 1
+            marks = () if kind in quick else pytest.mark.long
+            quick.discard(kind)
+            yield pytest.param(context, found[1], id=f"{name}:{line}", marks=marks)
+
+
+def workload(device):
+    """The results of each kernel that has a barrier, on inputs that need every one of them."""
+    random, up = np.random.default_rng(0), device.upload
+    owner = up(random.integers(0, 5, 40, np.int32))
+    for tokens in 400, 23_000:  # one block, and many that each take two steps
+        routes = device.route(up(random.integers(-2, 40, (tokens, 3))), 40, owner, 5)
+        yield from (routes.expert, routes.position, routes.rank_position, routes.tally)
+    counts = up(random.integers(0, 9, 600))
+    yield from device.lay_out(counts, counts, 4, 10_000)
+    segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))
+    yield device.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
+
+
+def results(device):
+    return [device.download(buffer).tobytes() for buffer in workload(device)]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """What the shipped code gives. The device's own tests compare that with the reference."""
+    gpu = Emulated(private=True)
+    gpu.runtime.seed += 1000
+    return results(gpu.device)
+
+
+def passes(gpu, expected):
+    try:
+        return results(gpu.device) == expected
+    except DeviceFault:
+        return False
+
+
+def test_the_shipped_code_passes_in_another_order(gpu, expected):
+    assert passes(gpu, expected)
+
+
+@pytest.mark.parametrize(("context", "barrier"), list(barriers()))
+def test_a_missing_barrier_fails(gpu, expected, monkeypatch, context, barrier):
+    compile_kernel, mutants = gpu.runtime.kernel, []
+
+    def compile_mutant(source, name):
+        mutant = source.replace(context + barrier, context + ";")
+        kernel = compile_kernel(mutant, name)
+        mutants.append(mutant != source)
+        return kernel
+
+    monkeypatch.setattr(gpu.runtime, "kernel", compile_mutant)
+    passed = passes(gpu, expected)
+    assert any(mutants), "workload() launches no kernel with this barrier"
+    assert not passed, "either the barrier is not needed, or workload() has no input that needs it"
+
+
+def test_a_download_that_does_not_wait_fails(gpu, expected, monkeypatch):
+    monkeypatch.setattr(gpu.runtime, "synchronize", lambda: None)
+    assert not passes(gpu, expected)
