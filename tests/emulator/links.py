@@ -44,8 +44,8 @@ class Link:
                     self.outbox[0] = self.outbox[0][self.connection.send(self.outbox[0]) :]
                 else:
                     self.outbox.popleft()
-        except (BlockingIOError, ConnectionError):
-            pass  # the reader notices a lost peer
+        except OSError:
+            pass  # the socket is full, or else the reader will find it closed
         next(self._reader)
 
     def _read_messages(self):
@@ -69,7 +69,7 @@ class Link:
             except BlockingIOError:
                 yield
                 continue
-            except ConnectionError:
+            except OSError:  # the peer has gone, or another thread has aborted
                 count = 0
             if not count:
                 self.closed = True

@@ -65,7 +65,9 @@ ACCESS_HOOKS(2)
 ACCESS_HOOKS(4)
 ACCESS_HOOKS(8)
 ACCESS_HOOKS(16)
-EXPORT void __tsan_read_range(const void* address, size_t size) { check(address, size, read, CALLER); }
+EXPORT void __tsan_read_range(const void* address, size_t size) {
+    check(address, size, read, CALLER);
+}
 EXPORT void __tsan_write_range(const void* address, size_t size) {
     check(address, size, write, CALLER);
 }

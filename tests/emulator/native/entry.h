@@ -27,7 +27,9 @@ template <class... Parameters, void (*function)(Parameters...)> struct Entry<fun
     struct Call {
         EMU_UNCHECKED Call(Parameters... arguments) { function(arguments...); }
     };
-    EMU_UNCHECKED static void run(const char* cursor) { Call{next_argument<Parameters>(cursor)...}; }
+    EMU_UNCHECKED static void run(const char* cursor) {
+        Call{next_argument<Parameters>(cursor)...};
+    }
     static constexpr Parameter parameters[] = {{sizeof(Parameters), kind_of<Parameters>}..., {}};
 
     EMU_UNCHECKED static Kernel describe() {

@@ -86,7 +86,8 @@ inline void insert_shuffled(int* items, int count, int item) {
 static void wake_lanes(int warp, unsigned lanes) {
     int* first = launch.ready + launch.num_ready;
     int count = 0;
-    for (; lanes; lanes &= lanes - 1) insert_shuffled(first, count++, warp * 32 + __builtin_ctz(lanes));
+    for (; lanes; lanes &= lanes - 1)
+        insert_shuffled(first, count++, warp * 32 + __builtin_ctz(lanes));
     launch.num_ready += count;
 }
 
@@ -198,7 +199,8 @@ EXPORT const char* emu_launch(const Kernel* kernel, const uint3 shapes[2], const
     *site = 0;
     if (*launch.fault) {
         num_fibers = num_idle = 0;  // some were left in mid-kernel
-        if (launch.fault_site) *site = static_cast<const char*>(launch.fault_site) - kernel->image - 1;
+        if (launch.fault_site)
+            *site = static_cast<const char*>(launch.fault_site) - kernel->image - 1;
         return launch.fault;
     }
     for (const auto& [address, allocation] : allocations)

@@ -76,7 +76,9 @@ EMU_INLINE void __threadfence_block() {}
 EMU_INLINE unsigned __ballot_sync(unsigned mask, int predicate) {
     return emu::collective(emu::Collective::ballot, mask, predicate != 0);
 }
-EMU_INLINE int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
+EMU_INLINE int __any_sync(unsigned mask, int predicate) {
+    return __ballot_sync(mask, predicate) != 0;
+}
 EMU_INLINE int __all_sync(unsigned mask, int predicate) { return !__any_sync(mask, !predicate); }
 
 #define EMU_SHUFFLE(T, name, kind)                                                        \
