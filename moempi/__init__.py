@@ -1,7 +1,45 @@
-"""Route Mixture-of-Experts tokens to experts across MPI ranks, and bring the results back."""
+"""Route Mixture-of-Experts tokens to experts across MPI ranks, and bring the results back.
 
+The names here and in ``moempi.torch`` are public. Everything else is private.
+"""
+
+from moempi.comm._allgather import all_gather, partial_allgather
+from moempi.comm._alltoall import exchange_counts, global_gather, global_scatter
+from moempi.comm._group import Group
+from moempi.comm._pairwise import partial_recv, partial_send, partial_sendrecv
+from moempi.comm._select import select_device
 from moempi.ops._counting import assign_pos, number_count
+from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
+from moempi.ops._gate import topk_gate
 from moempi.ops._memory import release_memory
 from moempi.ops._permute import moe_permute
 from moempi.ops._pruning import limit_by_capacity, prune_gate_by_capacity, random_routing
 from moempi.ops._unpermute import moe_unpermute
+from moempi.parallel._balance import balance_experts
+from moempi.parallel._layer import ExpertParallel
+
+__all__ = [
+    "ExpertParallel",
+    "Group",
+    "all_gather",
+    "assign_pos",
+    "balance_experts",
+    "dequantize_fp8",
+    "exchange_counts",
+    "global_gather",
+    "global_scatter",
+    "limit_by_capacity",
+    "moe_permute",
+    "moe_unpermute",
+    "number_count",
+    "partial_allgather",
+    "partial_recv",
+    "partial_send",
+    "partial_sendrecv",
+    "prune_gate_by_capacity",
+    "quantize_fp8",
+    "random_routing",
+    "release_memory",
+    "select_device",
+    "topk_gate",
+]

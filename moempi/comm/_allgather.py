@@ -1,0 +1,81 @@
+"""Collectives after which every rank has the same array."""
+
+import itertools
+import math
+
+import numpy as np
+
+from moempi.comm._group import GroupLike, context_of
+from moempi.comm._pieces import check_out, piece, piece_size
+from moempi.devices._arguments import inspect_movable, result_copy
+from moempi.devices._dtypes import INT64
+from moempi.devices._interface import Array
+from moempi.devices._lookup import device_of
+
+
+def all_gather(x: Array, group: GroupLike = None) -> Array:
+    """Join every rank's array along axis 0, in rank order.
+
+    Args:
+        x: An array of any fixed-size dtype. Ranks may differ in axis 0; a 0-d array is one row.
+        group: A ``Group``, an mpi4py communicator, or None for all ranks.
+    """
+    with context_of(group).call("all_gather") as call:
+        link = call.link
+        device = device_of(x=x)
+        shape, dtype = inspect_movable(device, "x", x)
+        mine = np.full((link.size, 1), math.prod(shape[:1]), INT64)
+        lengths = (
+            call.agree(device, mine, {"dtype": dtype, "row_shape": shape[1:]}).ravel().tolist()
+        )
+        ends = list(itertools.accumulate(lengths, initial=0))
+        source = device.take(x)
+        out = device.result((ends[-1], *shape[1:]), dtype)
+        call.commit()
+
+        wait = call.post(
+            [(peer, source) for peer in link.peers],
+            [(peer, out[ends[peer] : ends[peer + 1]]) for peer in link.peers],
+        )
+        device.copy(source, out[ends[link.rank] : ends[link.rank + 1]])
+        wait()
+        return device.give(out)
+
+
+def partial_allgather(x: Array, group: GroupLike = None, *, out: Array | None = None) -> Array:
+    """Assemble an array whose flat piece r, of W equal pieces, comes from rank r's ``x``.
+
+    Args:
+        x: An array with the same shape on every rank, and a size that W divides.
+        group: A ``Group``, an mpi4py communicator, or None for all ranks.
+        out: Where to put the result, with ``x``'s shape and dtype. It may be ``x``.
+
+    Returns:
+        ``out``, or a new array.
+    """
+    with context_of(group).call("partial_allgather") as call:
+        link = call.link
+        device = device_of(x=x) if out is None else device_of(x=x, out=out)
+        shape, dtype = inspect_movable(device, "x", x)
+        length = piece_size("x", shape, link.size, "the number of ranks")
+        if out is not None:
+            check_out(device, out, like=(shape, dtype))
+        whole = device.result(shape, dtype) if out is None else device.take(out)
+        own = place = piece(whole, length, link.rank)
+        if out is not x:
+            own = piece(device.take(x), length, link.rank)
+            if device.overlap(own, whole):
+                own = result_copy(device, own)
+        call.agree(device, None, {"dtype": dtype, "shape": shape}, last=True)
+
+        wait = call.post(
+            [(peer, own) for peer in link.peers],
+            [(peer, piece(whole, length, peer)) for peer in link.peers],
+        )
+        if own is not place:
+            device.copy(own, place)
+        wait()
+        if out is None:
+            return device.give(whole)
+        device.put_back(whole, out)
+        return out

@@ -1,0 +1,166 @@
+"""One collective call: how all ranks come to succeed or raise together.
+
+A call is a few rounds, in each of which every rank sends every other a header:
+
+    status | digest of the terms | serial number | shared bytes wanted | numbers for that peer ...
+
+Everyone sees the same first three words from everyone, so all reach the same verdict. A rank that
+hits an error sends FAILED in place of its next header, whichever that would have been. Only after
+a bad verdict do the ranks exchange the text that explains it. Rows move after ``commit``, the last
+round, so everything that can fail, allocation included, comes before it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from moempi.comm._link import FAILED, HEADER_WORDS, OK
+from moempi.comm._transport import Block, Transport, Wait
+from moempi.comm._verdict import is_shared, judge, make_report, shared
+from moempi.devices._dtypes import HostArray
+from moempi.devices._interface import Device
+
+if TYPE_CHECKING:
+    from moempi.comm._context import Context
+
+_FIXED = 4
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(terms: tuple[tuple[str, object], ...]) -> int:
+    text = repr([(name, str(value)) for name, value in terms])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+class Call:
+    """Use as a context manager round all of a collective's work, its checks included."""
+
+    __slots__ = ("_fixed", "_open", "_terms", "_transport", "context", "device", "link", "windows")
+    device: Device
+
+    def __init__(self, context: Context, operation: str) -> None:
+        self.context = context
+        self.link = context.link
+        self.windows: dict[int, HostArray] = {}
+        """The shared memory of each rank on this node, if the call asked for it and got it."""
+        self._terms: dict[str, object] = {"operation": operation}
+        self._fixed = (OK, 0, 0, 0)
+        self._open = True
+        self._transport: Transport | None = None
+
+    def __enter__(self) -> Call:
+        self.context.enter(str(self._terms["operation"]))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None or is_shared(error):
+                self._finish()
+            elif self._open and isinstance(error, Exception) and self.link.failure is None:
+                self._finish()
+                raise self.fail(error) from error
+        except BaseException as other:
+            error = other
+            raise
+        finally:
+            self.context.leave(error)
+
+    def _finish(self) -> None:
+        if self._transport is not None:
+            self._transport.finish()
+
+    def agree(
+        self,
+        device: Device | None = None,
+        numbers: HostArray | None = None,
+        terms: Mapping[str, object] | None = None,
+        *,
+        serial: int = 0,
+        window: int = 0,
+        last: bool = False,
+    ) -> HostArray:
+        """The opening round.
+
+        Args:
+            device: Where the rows are, if the call moves any.
+            numbers: ``[size, n]`` int64, a row for each rank. The terms must settle n.
+            terms: What all ranks must have in common. Values are hashable and compared as text.
+            serial: The dispatch whose handle is used. Unlike a term, it changes at every step.
+            window: Bytes of shared memory that this rank could use.
+            last: Whether this round also commits.
+
+        Returns:
+            The ``[size, n]`` numbers that each rank had for this one.
+        """
+        if device is not None:
+            self.context.check_device(device)
+            self._terms["array_location"] = "the host" if device.on_host else "a GPU"
+        self._terms.update(terms or ())
+        self._fixed = (OK, _digest(tuple(self._terms.items())), serial, window)
+        theirs = self.swap(numbers)
+        self._open = False
+        if device is not None:
+            self.device = device
+            self._transport = self.context.transport(device)
+            if device.on_host and self.context.shares_memory:
+                self.windows = self.context.reserve(self.link.inbox[:, 3].tolist())
+        self._open = not last
+        return theirs
+
+    def swap(self, numbers: HostArray | None = None) -> HostArray:
+        """A further round, with an all-to-all of ``[size, n]`` int64 numbers."""
+        link = self.link
+        outbox, inbox = link.outbox, link.inbox
+        outbox[:, :_FIXED] = self._fixed
+        words = _FIXED
+        if numbers is not None and numbers.shape[1] <= HEADER_WORDS - _FIXED:
+            words += numbers.shape[1]
+            outbox[:, _FIXED:words] = numbers
+            numbers = None
+        self._open = False
+        link.swap_headers(words)
+        if inbox[:, :3].tobytes() != outbox[:, :3].tobytes():
+            raise self._verdict(None)
+        theirs = inbox[:, _FIXED:words].copy() if numbers is None else link.swap_rows(numbers)
+        self._open = True
+        return theirs
+
+    def commit(self) -> None:
+        """The last round. What a rank wrote to shared memory before it, all can read after it."""
+        if self.windows:
+            self.context.sync_windows()
+        self.swap()
+        self._open = False
+        if self.windows:
+            self.context.sync_windows()
+
+    def reopen(self) -> None:
+        """Go back to work that may fail, once all transfers have been waited for."""
+        self._open = True
+
+    def post(self, sends: Sequence[Block], receives: Sequence[Block]) -> Wait:
+        """Start moving blocks to and from other ranks. Call the result before using either."""
+        if self._transport is None or self._open:
+            raise RuntimeError("blocks can move only in a committed call that names a device")
+        return self._transport.post(self.device, sends, receives)
+
+    def fail(self, error: Exception, heard: Iterable[int] = ()) -> Exception:
+        """Answer the others' next round with an error. ``heard`` have had a header already."""
+        self.link.outbox[:, 0] = FAILED
+        self.link.swap_headers(1, heard)
+        return self._verdict(error)
+
+    def _verdict(self, error: Exception | None) -> Exception:
+        self.link.check_notices(dict(enumerate(self.link.inbox[:, 0].tolist())))
+        terms = self._terms | {"handle": f"from dispatch {self._fixed[2]}"}
+        verdict = judge(self.link.share(make_report(terms, error)))
+        return verdict or shared(ValueError("the ranks disagree on the arguments of this call"))

@@ -1,0 +1,110 @@
+"""End the whole job when one rank cannot go on, so that the others do not wait for it."""
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import NoReturn
+
+from mpi4py import MPI
+
+EXIT_GRACE = 20
+"""Seconds that a process with a failed group gets to shut MPI down."""
+_TICK = 0.1
+
+
+def abort_job(message: str) -> NoReturn:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print(f"moempi: {message}", file=sys.stderr, flush=True)
+    time.sleep(0.2)  # Launchers drop the output that they have not forwarded yet.
+    if not MPI.Is_finalized():
+        signal.alarm(EXIT_GRACE)
+        MPI.COMM_WORLD.Abort(1)
+    os._exit(1)
+
+
+@functools.cache
+def abort_on_uncaught_error() -> None:
+    """From now on, an uncaught exception ends every rank, after the hook already set has run."""
+    previous = sys.excepthook
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            previous(kind, error, trace)
+        except BaseException:
+            sys.__excepthook__(kind, error, trace)
+        if not hasattr(sys, "ps1") and not MPI.Is_finalized():
+            abort_job(f"rank {rank} stopped on an uncaught {kind.__name__}; ending all ranks")
+
+    if size > 1:
+        sys.excepthook = hook
+
+
+@functools.cache
+def bound_exit() -> None:
+    """Limit the time spent exiting: ``MPI_Finalize`` would wait for the ranks that went missing."""
+
+    def arm() -> None:
+        # mpi4py finalises after the interpreter has stopped, when only a signal can interrupt.
+        if not MPI.Is_finalized():
+            with contextlib.suppress(ValueError):
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(EXIT_GRACE)
+
+    atexit.register(arm)
+
+
+class _Watchdog:
+    """Runs an action when a deadline passes. Its thread lives only while there are deadlines."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._alarms: dict[object, tuple[float, Callable[[], object]]] = {}
+        self._running = False
+
+    @contextlib.contextmanager
+    def alarm(self, seconds: float, action: Callable[[], object]) -> Iterator[None]:
+        key = object()
+        with self._lock:
+            self._alarms[key] = (time.monotonic() + seconds, action)
+            if not self._running:
+                self._running = True
+                self._spawn(self._watch)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._alarms.pop(key, None)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_TICK)
+            with self._lock:
+                for key, (deadline, action) in list(self._alarms.items()):
+                    if time.monotonic() > deadline:
+                        del self._alarms[key]
+                        self._spawn(action)  # It may block too.
+                if not self._alarms:
+                    self._running = False
+                    return
+
+    @staticmethod
+    def _spawn(target: Callable[[], object]) -> None:
+        threading.Thread(target=target, name="moempi-watchdog", daemon=True).start()
+
+
+alarm = _Watchdog().alarm
+
+
+def abort_after(seconds: float, what: str) -> contextlib.AbstractContextManager[None]:
+    """End the job if a block that cannot be polled or interrupted overruns."""
+    message = f"rank {MPI.COMM_WORLD.rank} was stuck for {seconds:g} s in {what}; ending all ranks"
+    return alarm(seconds, lambda: abort_job(message))

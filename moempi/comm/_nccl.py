@@ -1,0 +1,125 @@
+"""Device arrays over NCCL: one group of sends and receives on the current stream.
+
+NCCL has no timeouts. So a call ends by polling until its transfers are done, by which time the
+kernels that follow them are already queued, and a watchdog covers the NCCL calls that block.
+"""
+
+import contextlib
+import faulthandler
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from moempi.comm._ending import EXIT_GRACE, abort_after, alarm
+from moempi.comm._link import Link, poll
+from moempi.comm._transport import Block, DeviceTransport
+from moempi.devices.cuda._runtime import Event, Runtime
+
+
+def load_nccl() -> Any:
+    """The ``cupy.cuda.nccl`` module, or None if it cannot be used."""
+    try:
+        from cupy.cuda import nccl
+    except ImportError:
+        return None
+    return nccl if getattr(nccl, "available", False) else None
+
+
+def new_id() -> str:
+    """A name for a new communicator, as text."""
+    return bytes(load_nccl().get_unique_id()).hex()
+
+
+@contextlib.contextmanager
+def _exit_after(seconds: float) -> Iterator[None]:
+    """Kill the process on overrun, even if the block holds the GIL and the watchdog cannot run."""
+    with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
+        faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class NcclTransport(DeviceTransport):
+    def __init__(self, link: Link, runtime: Runtime, members: Sequence[int], name: str) -> None:
+        super().__init__()
+        self._link = link
+        self._nccl = load_nccl()
+        self._index = {member: index for index, member in enumerate(members)}
+        self._queued: list[tuple[Event, set[int]]] = []
+        self._ending = threading.Lock()
+        """Taken, for good, by whoever aborts or destroys the communicator."""
+        with (
+            runtime.activate(),
+            abort_after(link.timeout, "NCCL's set-up"),
+            _exit_after(link.timeout + EXIT_GRACE),
+        ):
+            rank = self._index[link.rank]
+            self._comm = self._nccl.NcclCommunicator(len(members), bytes.fromhex(name), rank)
+
+    def move(self, runtime: Runtime, sends: Sequence[Block], receives: Sequence[Block]) -> None:
+        link = self._link
+        link.held.append((sends, receives))
+        peers = {peer for peer, _ in (*sends, *receives)}
+        try:
+            # The first transfer between two ranks blocks while they connect.
+            with (
+                runtime.activate(),
+                alarm(link.timeout, self._abort),
+                abort_after(link.timeout + EXIT_GRACE, "NCCL"),
+            ):
+                self._queue(sends, receives, runtime.stream())
+        except self._nccl.NcclError as error:
+            if not self._ending.locked():
+                raise self._failure(error) from error
+        if self._ending.locked():
+            raise link.time_out(peers)
+        self._queued.append((runtime.record(), peers))
+
+    def _queue(self, sends: Sequence[Block], receives: Sequence[Block], stream: int) -> None:
+        self._nccl.groupStart()
+        try:
+            for blocks, start in ((sends, self._comm.send), (receives, self._comm.recv)):
+                for peer, buffer in blocks:
+                    kind = self._nccl.NCCL_UINT8
+                    start(buffer.address, buffer.nbytes, kind, self._index[peer], stream)
+        finally:
+            self._nccl.groupEnd()
+
+    def finish(self) -> None:
+        queued, self._queued = self._queued, []
+        for event, peers in queued:
+            try:
+                finished = self._await(event)
+            except self._nccl.NcclError as error:
+                raise self._failure(error) from error
+            if not finished:
+                raise self._link.time_out(peers)
+
+    def _await(self, event: Event) -> bool:
+        def done() -> bool:
+            finished = event.done
+            self._comm.check_async_error()  # A kernel that fails may finish all the same.
+            return finished
+
+        return poll(done, self._link.timeout, idle=False)
+
+    def _failure(self, error: Exception) -> RuntimeError:
+        reason = f"NCCL failed in {self._link.operation} on rank {self._link.rank}: {error}"
+        self._link.abandon(reason)
+        return RuntimeError(f"{reason}. NCCL_DEBUG=WARN shows the cause")
+
+    def _abort(self) -> None:
+        if self._ending.acquire(blocking=False):
+            with contextlib.suppress(self._nccl.NcclError):
+                self._comm.abort()
+
+    def close(self, *, abort: bool) -> None:
+        seconds = max(self._link.timeout, EXIT_GRACE)
+        with abort_after(seconds, "NCCL's shutdown"), _exit_after(seconds + EXIT_GRACE):
+            if abort:
+                self._abort()
+            elif self._ending.acquire(blocking=False):
+                self._comm.destroy()

@@ -1,0 +1,40 @@
+"""What ``dispatch`` returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moempi.devices._dtypes import HostArray
+from moempi.devices._interface import Array
+from moempi.parallel._plan import Handle
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """The rows of this rank's L experts: by expert, then by source rank, then by token.
+
+    Attributes:
+        x: ``[R, H]`` rows. Padding is zero.
+        weights: ``[R]`` routing weight of each row.
+        scale: ``[R, S]`` scales of each row, or None if none were sent.
+        counts: ``[L]`` int64 real rows of each local expert, on the host.
+        offsets: ``[L + 1]`` int64 start of each expert's rows, then R, on the host.
+        device_offsets: ``offsets`` as int32 on ``x``'s device, for grouped matrix products.
+        topk_idx: This rank's ``[..., K]`` routing, with -1 in the dropped slots.
+        handle: What ``combine`` and the other later calls need.
+    """
+
+    x: Array
+    weights: Array
+    scale: Array | None
+    counts: HostArray
+    offsets: HostArray
+    device_offsets: Array
+    topk_idx: Array
+    handle: Handle
+
+    def segments(self) -> Iterator[tuple[int, slice]]:
+        """Each local expert's global id and the slice of its real rows, empty experts included."""
+        plan = self.handle._plan
+        runs = zip(plan.layout.offsets.tolist(), plan.layout.counts.tolist(), strict=False)
+        for expert, (start, count) in zip(plan.placement.local_experts, runs, strict=True):
+            yield expert, slice(start, start + count)

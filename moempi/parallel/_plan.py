@@ -1,0 +1,139 @@
+"""What a dispatch works out once, and every later call on its handle reuses."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from moempi.devices._arguments import check_rows
+from moempi.devices._dtypes import INT32, INT64, HostArray
+from moempi.devices._interface import Buffer, Device, Routes, Segments, Shape
+from moempi.parallel._placement import Placement
+
+
+class Shares:
+    """How a buffer's rows are divided among the ranks, which stand in the placement's order."""
+
+    __slots__ = ("spans", "total")
+
+    def __init__(self, counts: list[int], order: list[int]) -> None:
+        self.spans = spans = [slice(0)] * len(counts)
+        total = 0
+        for rank in order:
+            spans[rank] = slice(total, total := total + counts[rank])
+        self.total = total
+
+    def starts(self) -> list[int]:
+        return [span.start for span in self.spans]
+
+
+class Traffic(NamedTuple):
+    """Items, which are tokens or slots, between the ranks that they belong to and their experts'."""
+
+    home: Shares
+    """This rank's own, by the rank of their experts."""
+    visiting: Shares
+    """Those for this rank's experts, by the rank that they belong to."""
+
+
+class Layout:
+    """Where the rows of this rank's experts are. Everything here is on the host."""
+
+    def __init__(self, by_source: HostArray, alignment: int) -> None:
+        self.by_source = by_source
+        """``[W, L]`` rows that each rank sends to each local expert."""
+        ends = by_source.cumsum(axis=0)
+        self.counts: HostArray = ends[-1]
+        self.offsets = np.zeros(len(self.counts) + 1, INT64)
+        owned = self.counts if alignment == 1 else -(-self.counts // alignment) * alignment
+        owned.cumsum(out=self.offsets[1:])
+        self.num_rows = int(self.offsets[-1])
+        check_rows("expert rows", self.num_rows)
+        self.padded = alignment > 1 and self.num_rows != self.counts.sum()
+        self.first_rows: HostArray = ends - by_source + self.offsets[:-1]
+        """``[W, L]`` row at which each of those runs starts."""
+
+
+class SlotMaps:
+    """Maps for moving one value a slot. Between two ranks, slots go by expert and then by token."""
+
+    def __init__(
+        self, device: Device, placement: Placement, routes: Routes, sent: HostArray, layout: Layout
+    ) -> None:
+        order = placement.order
+        by_rank = np.bincount(placement.owner, sent, placement.size).astype(INT64)
+        self.traffic = Traffic(
+            Shares(by_rank.tolist(), order), Shares(layout.by_source.sum(axis=1).tolist(), order)
+        )
+        experts = np.argsort(np.argsort(order)[placement.owner], kind="stable")
+        starts = np.empty_like(sent)
+        starts[experts] = sent[experts].cumsum() - sent[experts]
+        self.home_runs = Segments(*upload_tables(device, starts, sent))
+        """Each expert's run among the home slots."""
+        self.home = device.place_slots(routes, self.home_runs, by_turn=False)
+        """``[T, K]`` index of each of this rank's slots."""
+
+        lengths = layout.by_source[order].ravel()
+        *runs, first = upload_tables(
+            device, lengths.cumsum() - lengths, lengths, layout.first_rows[order]
+        )
+        self.rows = device.number_rows(Segments(*runs), self.traffic.visiting.total, first)
+        """The expert row of each visiting slot."""
+
+
+def upload_tables(device: Device, *tables: HostArray) -> list[Buffer]:
+    """Several small tables as flat int32 buffers, for the price of one."""
+    joined = device.upload(np.concatenate(tables, axis=None, dtype=INT32, casting="unsafe"))
+    stop = 0
+    return [joined[stop : (stop := stop + table.size)] for table in tables]
+
+
+@dataclass(eq=False, repr=False)
+class Handle:
+    """The routes of one dispatch. It is opaque, and can be used any number of times."""
+
+    _plan: Plan
+
+    def __repr__(self) -> str:
+        return f"<handle of dispatch {self._plan.serial}>"
+
+
+@dataclass(eq=False)
+class Plan:
+    """T tokens with K slots, of which this rank's experts get N, which expand to R rows."""
+
+    placement: Placement
+    device: Device
+    serial: int
+    leading: Shape
+    """The tokens' axes."""
+    ids: Buffer
+    """``[T, K]`` routing after drops."""
+    routes: Routes
+    sent: HostArray
+    """``[E]`` this rank's slots for each expert."""
+    traffic: Traffic
+    """Tokens, each once for each rank that it goes to."""
+    peer_tokens: list[int]
+    """Each rank's T."""
+    layout: Layout
+    offsets: Buffer
+    tickets: Buffer
+    """``[T, K]`` index of a token among the home tokens, for each of its ranks in rank order."""
+    tokens: Buffer
+    """``[N]`` index of each visiting token on its own rank."""
+    rows: Buffer
+    """``[N, K]`` rows of each visiting token, by ascending expert."""
+    weights: Buffer
+    """``[R]`` weight of each row."""
+    labels: Buffer | None
+    """``[R]`` negative at padding; None if there is none."""
+    slot_sum: tuple[Buffer, Buffer] | None = None
+    """With ``rank_invariant``: a token's home slots by ascending expert, and their weights."""
+
+    @functools.cached_property
+    def slots(self) -> SlotMaps:
+        return SlotMaps(self.device, self.placement, self.routes, self.sent, self.layout)
