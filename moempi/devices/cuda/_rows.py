@@ -50,19 +50,18 @@ def scatter_rows(
     num_sources, num_rows = map(len, pairs[0])
     if not num_rows:
         return
-    num_tokens, topk = len(rows) if rows.size else 0, rows.shape[1]
     length, width = _vectors(*pairs[0])
     scales: tuple[Argument, Argument] = pairs[1] if len(pairs) > 1 else (None, None)
     scale_length, scale_width = _vectors(*pairs[1]) if len(pairs) > 1 else (0, 0)
     padding_jobs = 0 if labels is None else -(-num_rows // PADDING_ROWS)
-    jobs = padding_jobs + num_tokens
+    jobs = padding_jobs + (len(rows) if rows.size else 0)
     teams = form_teams(jobs, max(length, scale_length), MOVE_DEPTH)
     token_pieces = teams.pieces(length)
     pieces = token_pieces + teams.pieces(scale_length)
     arguments = (
         *(*pairs[0], length, width, *scales, scale_length, scale_width),
         *(teams.span, token_pieces, pieces, num_sources, num_rows),
-        *(rows, num_tokens, topk, index, labels, padding_jobs),
+        *(rows, jobs, rows.shape[1], index, labels, padding_jobs),
     )
     device.launch(_SCATTER_ROWS, blocks_for(jobs * pieces, teams.block[1]), teams.block, *arguments)
 

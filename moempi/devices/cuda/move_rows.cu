@@ -3,6 +3,7 @@
 #include "teams.cuh"
 
 constexpr int MOVE_DEPTH = 4;
+constexpr int MAP_BATCH = 4;
 constexpr int PADDING_ROWS = 16;
 
 // Zeroes this piece of each row with a negative label, among PADDING_ROWS rows from `first`.
@@ -16,20 +17,38 @@ __device__ __forceinline__ void zero_padding(Share share, const int* __restrict_
   }
   const V zeros[MOVE_DEPTH] = {};
   for (i64 row = first; padding; ++row, padding >>= 1) {
-    if (padding & 1) share.store(zeros, out, row);
+    if (padding & 1) share.store(zeros, out, int(row));
   }
 }
 
-// Tokens, then scales, which have the last pieces of each row. The first `padding_jobs` jobs are
-// groups of output rows to check for padding, and each job after them is a token.
-__global__ void __launch_bounds__(ROW_THREADS)
+// Loads this piece of a token when its first row turns up, and stores it to every row.
+template <class V>
+__device__ __forceinline__ void scatter_token(Share share, const void* __restrict__ source,
+                                              int token, RowMap map, void* __restrict__ out) {
+  V values[MOVE_DEPTH] = {};
+  bool loaded = false;
+  for (int column = 0; column < map.topk; column += MAP_BATCH) {
+    int rows[MAP_BATCH];
+    if (!map.read(rows, column)) continue;
+    if (!loaded) share.load(values, source, token);
+    loaded = true;
+#pragma unroll
+    for (int n = 0; n < MAP_BATCH; ++n) {
+      if (rows[n] >= 0) share.store(values, out, rows[n]);
+    }
+  }
+}
+
+// A job has the pieces of a token's row and then those of its scales. The first `padding_jobs` jobs
+// are groups of output rows to check for padding, and each job after them is a token.
+__global__ void __launch_bounds__(ROW_THREADS, 8)
     scatter_rows(const void* __restrict__ tokens, void* __restrict__ token_rows, i64 token_length,
                  i64 token_width, const void* __restrict__ scales, void* __restrict__ scale_rows,
                  i64 scale_length, i64 scale_width, i64 span, i64 token_pieces, i64 pieces,
-                 i64 num_sources, i64 num_rows, const int* __restrict__ rows, i64 num_tokens,
+                 i64 num_sources, i64 num_rows, const int* __restrict__ rows, i64 num_jobs,
                  i64 topk, const int* __restrict__ index, const int* __restrict__ labels,
                  i64 padding_jobs) {
-  for (i64 team = first_team(); team < (padding_jobs + num_tokens) * pieces; team += team_stride()) {
+  for (i64 team = first_team(); team < num_jobs * pieces; team += team_stride()) {
     const i64 job = team / pieces, piece = team - job * pieces;
     const bool is_token = piece < token_pieces;
     const void* source = is_token ? tokens : scales;
@@ -39,15 +58,13 @@ __global__ void __launch_bounds__(ROW_THREADS)
 
     with_width<1>(is_token ? token_width : scale_width, [&](auto width) {
       using V = Bytes<decltype(width)::bytes>;
-      if (job < padding_jobs) return zero_padding<V>(share, labels, job * PADDING_ROWS, out, num_rows);
-
-      const i64 token = job - padding_jobs, from = index ? index[token] : token;
-      const int* map = rows + token * topk;
-      int column = 0, row = next_row(map, column, topk, num_rows);
-      if (row < 0 || !within(from, num_sources)) return;
-      V values[MOVE_DEPTH] = {};
-      share.load(values, source, from);
-      for (; row >= 0; row = next_row(map, column, topk, num_rows)) share.store(values, out, row);
+      if (job < padding_jobs) {
+        zero_padding<V>(share, labels, job * PADDING_ROWS, out, num_rows);
+        return;
+      }
+      const i64 i = job - padding_jobs, token = index ? index[i] : i;
+      const RowMap map{rows + i * topk, int(topk), u32(num_rows)};
+      if (within(token, num_sources)) scatter_token<V>(share, source, int(token), map, out);
     });
   }
 }
@@ -61,8 +78,8 @@ __global__ void __launch_bounds__(ROW_THREADS)
     const Share share(row_length, span, team - row * pieces);
     with_width<1>(vector_width, [&](auto width) {
       Bytes<decltype(width)::bytes> values[MOVE_DEPTH] = {};
-      if (within(from, num_sources)) share.load(values, source, from);
-      share.store(values, out, row);
+      share.load(values, source, within(from, num_sources) ? int(from) : -1);
+      share.store(values, out, int(row));
     });
   }
 }

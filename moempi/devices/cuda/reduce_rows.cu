@@ -9,21 +9,19 @@ constexpr int BATCH = 4;
 
 template <class V, class Wide>
 __device__ __forceinline__ void reduce_share(Share share, const void* __restrict__ source,
-                                             i64 num_rows, const int* __restrict__ map, int topk,
-                                             const Wide* __restrict__ weights,
-                                             void* __restrict__ out, i64 token) {
+                                             RowMap map, const Wide* __restrict__ weights,
+                                             void* __restrict__ out, int token) {
   Wide sums[REDUCE_DEPTH][V::size] = {};
-  for (int column = 0; column < topk;) {
+  for (int column = 0; column < map.topk; column += BATCH) {
     int rows[BATCH];
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) rows[b] = next_row(map, column, topk, num_rows);
+    if (!map.read(rows, column)) continue;
 
     // A missing row is +0 times 1. Adding that changes no sum, since none can be -0.
     V values[BATCH][REDUCE_DEPTH] = {};
     Wide factors[BATCH];
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) {
-      if (rows[b] >= 0) share.load(values[b], source, rows[b]);
+      share.load(values[b], source, rows[b]);
       factors[b] = rows[b] >= 0 && weights ? weights[rows[b]] : 1;
     }
 #pragma unroll
@@ -42,7 +40,7 @@ __device__ __forceinline__ void reduce_share(Share share, const void* __restrict
 }
 
 template <class Format>
-__global__ void __launch_bounds__(ROW_THREADS)
+__global__ void __launch_bounds__(ROW_THREADS, 6)
     reduce_rows(const void* __restrict__ source, void* __restrict__ out, i64 row_length,
                 i64 vector_width, i64 span, i64 pieces, i64 num_rows, const int* __restrict__ rows,
                 i64 num_tokens, i64 topk, const typename Format::Wide* __restrict__ weights) {
@@ -51,7 +49,8 @@ __global__ void __launch_bounds__(ROW_THREADS)
     for (i64 team = first_team(); team < num_tokens * pieces; team += team_stride()) {
       const i64 token = team / pieces;
       const Share share(row_length, span, team - token * pieces);
-      reduce_share<V>(share, source, num_rows, rows + token * topk, topk, weights, out, token);
+      const RowMap map{rows + token * topk, int(topk), u32(num_rows)};
+      reduce_share<V>(share, source, map, weights, out, int(token));
     }
   });
 }

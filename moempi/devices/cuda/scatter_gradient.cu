@@ -53,7 +53,7 @@ __device__ __forceinline__ Wide fold(Wide (&sums)[N]) {
 }
 
 template <class Format>
-__global__ void __launch_bounds__(ROW_THREADS)
+__global__ void __launch_bounds__(ROW_THREADS, 6)
     scatter_gradient(const void* __restrict__ source, const void* __restrict__ y,
                      void* __restrict__ out, i64 row_length, i64 vector_width, i64 num_sources,
                      i64 num_rows, const int* __restrict__ rows, i64 num_slots, i64 topk,

@@ -19,33 +19,45 @@ struct Share {
         first(piece * span + threadIdx.x),
         reach(int(lesser(span, row_length - piece * span)) - int(threadIdx.x)) {}
 
-  __device__ __forceinline__ bool has(int n) const { return n * int(blockDim.x) < reach; }
+  // A team of less than a warp has rows so short that a thread gets one vector at most.
+  __device__ __forceinline__ bool has(int n) const { return n * WARP < reach; }
 
+  // A negative row loads nothing.
   template <class V, int DEPTH>
-  __device__ __forceinline__ void load(V (&values)[DEPTH], const void* rows, i64 row) const {
-    const V* source = static_cast<const V*>(rows) + row * row_length + first;
+  __device__ __forceinline__ void load(V (&values)[DEPTH], const void* rows, int row) const {
+    const i64 offset = first + u32(row) * u64(row_length);
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
-      if (has(n)) values[n] = source[n * blockDim.x];
+      if (row >= 0 && has(n)) values[n] = (static_cast<const V*>(rows) + offset)[n * WARP];
     }
   }
 
   template <class V, int DEPTH>
-  __device__ __forceinline__ void store(const V (&values)[DEPTH], void* rows, i64 row) const {
-    V* out = static_cast<V*>(rows) + row * row_length + first;
+  __device__ __forceinline__ void store(const V (&values)[DEPTH], void* rows, int row) const {
+    const i64 offset = first + u32(row) * u64(row_length);
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
-      if (has(n)) out[n * blockDim.x] = values[n];
+      if (has(n)) (static_cast<V*>(rows) + offset)[n * WARP] = values[n];
     }
   }
 };
 
-// The next entry of a token's map that lies in [0, num_rows), or -1. It advances `column`.
-__device__ __forceinline__ int next_row(const int* __restrict__ map, int& column, int topk,
-                                        i64 num_rows) {
-  while (column < topk) {
-    const int row = map[column++];
-    if (within(row, num_rows)) return row;
+// One token's row numbers.
+struct RowMap {
+  const int* __restrict__ columns;
+  int topk;
+  u32 num_rows;
+
+  // Reads N columns at once, as -1 where there is no row, and says whether there was any.
+  template <int N>
+  __device__ __forceinline__ bool read(int (&rows)[N], int first) const {
+    bool any = false;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const int row = first + n < topk ? columns[first + n] : -1;
+      rows[n] = u32(row) < num_rows ? row : -1;
+      any |= rows[n] >= 0;
+    }
+    return any;
   }
-  return -1;
-}
+};
