@@ -1,0 +1,8 @@
+"""``python -m moempi``."""
+
+import sys
+
+from moempi.cli._main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

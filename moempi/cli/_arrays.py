@@ -1,0 +1,84 @@
+"""Where a command keeps its arrays: on the host, or on a GPU for each rank."""
+
+from typing import Any
+
+import numpy as np
+
+from moempi.cli._job import CommandError, share
+from moempi.comm._group import Group, context_of
+from moempi.comm._select import select_device
+from moempi.comm._verdict import name_ranks, shared
+from moempi.devices._dtypes import HostArray
+from moempi.devices._interface import Array
+from moempi.devices._lookup import host_device
+
+DEVICES = ("auto", "cpu", "gpu")
+
+
+class Arrays:
+    """NumPy arrays on the host."""
+
+    name = "cpu"
+    description = "CPU"
+    xp: Any = np
+    """NumPy, or its counterpart on the device."""
+
+    def put(self, values: HostArray) -> Array:
+        return values
+
+    def get(self, array: Array) -> HostArray:
+        return np.asarray(array)
+
+    def synchronize(self) -> None:
+        """Wait for the work queued so far."""
+
+
+class GpuArrays(Arrays):
+    """CuPy arrays on a GPU that is current."""
+
+    name = "gpu"
+
+    def __init__(self, index: int) -> None:
+        from moempi.devices.cuda._cupy import CupyRuntime
+
+        self._runtime = CupyRuntime(index)
+        self.xp = self._runtime._cupy
+        model = self.xp.cuda.runtime.getDeviceProperties(index)["name"]
+        self.description = model.decode(errors="replace")
+
+    def put(self, values: HostArray) -> Array:
+        return self.xp.asarray(values)
+
+    def get(self, array: Array) -> HostArray:
+        return np.asarray(array.get())
+
+    def synchronize(self) -> None:
+        self._runtime.synchronize()
+
+
+def choose_arrays(device: str, group: Group) -> Arrays:
+    """The arrays for one of ``DEVICES``; ``"auto"`` is the GPU if every rank has one. Collective."""
+    if device == "cpu":
+        return Arrays()
+    from moempi.devices.cuda import _cupy
+
+    lacking = [rank for rank, count in enumerate(share(group, _cupy.visible_gpus())) if not count]
+    if not lacking:
+        return GpuArrays(select_device(group))
+    if device == "gpu":
+        message = f"--device gpu: CuPy finds no GPU on {name_ranks(lacking)}"
+        raise shared(CommandError(f"{message}; `moempi doctor` says why"))
+    arrays = Arrays()
+    if len(lacking) < group.size:
+        arrays.description += f" (no GPU on {name_ranks(lacking)})"
+    return arrays
+
+
+def transport_used(group: Group, arrays: Arrays, nbytes: int = 1) -> str:
+    """What the layer's rows travel by, for ``nbytes`` on this rank. Collective; call it after one."""
+    context = context_of(group)
+    if arrays.name == "gpu":
+        return context.device_transport or context.requested
+    with context.call("transport_used") as call:
+        call.agree(host_device(), window=max(nbytes, 1), last=True)
+    return "shm" if any(share(group, bool(call.windows))) else "mpi"

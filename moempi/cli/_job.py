@@ -1,0 +1,135 @@
+"""What the commands need so that the ranks of a job speak once and fail together."""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from moempi.comm._group import Group, context_of
+from moempi.comm._library import load_mpi
+from moempi.comm._verdict import is_shared, name_ranks, shared
+
+_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
+_LOCAL_RANK = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+_LONGEST_MESSAGE = 1500
+_LINGER = 2.0
+
+
+class CommandError(Exception):
+    """A problem for the user to fix, shown as one line. Raise it on all ranks, or ``together``."""
+
+
+class NoLibraryError(CommandError):
+    """MPI cannot be loaded. That may be so on some nodes only, and they cannot ask each other."""
+
+
+def _number(variables: tuple[str, ...]) -> int | None:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def launched() -> bool:
+    """Whether a launcher started this process. A batch script's own variables do not count."""
+    return _number((*_RANK[:-1], "SLURM_STEP_NUM_TASKS")) is not None
+
+
+def _world() -> tuple[int, int]:
+    """This process's rank and the number of ranks, without starting MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        return 0, 1
+    return mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+
+
+def speaks(error: BaseException | None = None) -> bool:
+    """Whether this is the process that prints what all know. It does not start MPI."""
+    rank, size = _world()
+    if size > 1:
+        return rank == 0
+    first_on_node = isinstance(error, NoLibraryError) and _number(_LOCAL_RANK) == 0
+    return first_on_node or not _number(_RANK)
+
+
+def linger() -> None:
+    """Before failing with no MPI to wait on: launchers kill the speaker when another task fails."""
+    if _world()[1] == 1 and _number(_RANK):
+        time.sleep(_LINGER)
+
+
+def report(error: BaseException) -> bool:
+    """Print an expected error once, and end the job if the others do not know. False for a bug."""
+    if isinstance(error, CommandError) or is_shared(error):
+        if speaks(error):
+            print(
+                f"moempi: error: {'; '.join(str(error).splitlines())}", file=sys.stderr, flush=True
+            )
+        linger()
+        return True
+    if not isinstance(error, TimeoutError | MemoryError | KeyboardInterrupt):
+        return False
+    rank, size = _world()
+    if size > 1:
+        from moempi.comm._ending import abort_job
+
+        abort_job(f"error: rank {rank}: {_message(error)}")
+    print(f"moempi: error: {_message(error)}", file=sys.stderr)
+    return True
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, MemoryError):
+        return f"out of memory ({str(error) or 'no detail'}); make the problem smaller"
+    return str(error)
+
+
+def start_mpi() -> None:
+    """Raise ``NoLibraryError`` unless MPI starts."""
+    try:
+        load_mpi()
+    except RuntimeError as error:
+        where = f"on {socket.gethostname()}: " if launched() else ""
+        raise NoLibraryError(where + " ".join(str(error).split())) from error
+
+
+def open_group(transport: str | None = None, timeout: float | None = None) -> Group:
+    """The whole job's group. A missing library or a wrong launcher is a ``CommandError``."""
+    start_mpi()
+    try:
+        return Group(transport=transport, timeout=timeout)
+    except (RuntimeError, ValueError) as error:
+        if _world()[1] > 1 and not is_shared(error):
+            raise
+        raise CommandError(str(error)) from error
+
+
+def share(group: Group, value: Any) -> list[Any]:
+    """Every rank's value, which takes up to 16 KiB as JSON. Collective, and so also a barrier."""
+    with context_of(group).call("share") as call:
+        call.agree(last=True)
+        return list(call.link.share(value).values())
+
+
+@contextlib.contextmanager
+def together(group: Group) -> Iterator[None]:
+    """Run a block with no collective in it. If it fails on any rank, it raises on all."""
+    problem = None
+    try:
+        yield
+    except (CommandError, MemoryError) as error:
+        problem = _message(error)[:_LONGEST_MESSAGE]
+    problems = share(group, problem)
+    first = next(filter(None, problems), None)
+    if first is not None:
+        ranks = [rank for rank, it in enumerate(problems) if it == first]
+        where = "" if len(ranks) == group.size else f"{name_ranks(ranks)}: "
+        raise shared(CommandError(where + first))

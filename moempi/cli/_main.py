@@ -1,0 +1,90 @@
+"""The ``moempi`` command. Parsing it neither starts MPI nor imports Numba."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from moempi.cli._job import CommandError, launched, open_group, report, speaks, together
+
+_COMMANDS = {
+    "run": "send a routing through a layer of experts, and check the result",
+    "doctor": "show what this job's ranks have, try each transport, and explain any problem",
+    "bench": "time the operators, the collectives and the layer",
+}
+_USAGE_STATUS = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return the exit status: the same on every rank."""
+    try:
+        with contextlib.redirect_stdout(sys.stdout if speaks() else io.StringIO()):
+            args = _parser().parse_args(argv)
+    except SystemExit:  # --help or --version
+        return 0
+    except CommandError as error:
+        report(_tell_peers(error))
+        return _USAGE_STATUS
+    try:
+        status = int(args.execute(args))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        if not report(error):
+            raise
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="moempi",
+        description="Route Mixture-of-Experts tokens to experts across MPI ranks.",
+        epilog="Start a command under mpiexec or srun to use several ranks.",
+    )
+    parser.add_argument("--version", action="version", version=f"moempi {_version()}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        try:
+            module = importlib.import_module(f"moempi.cli.{name}._command")
+        except ModuleNotFoundError:
+            continue
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("moempi")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _tell_peers(error: CommandError) -> CommandError:
+    """Ranks may have different command lines, and those with good ones would wait for this one."""
+    if not launched():
+        return error
+    try:
+        group = open_group()
+    except CommandError:
+        return error
+    try:
+        with group, together(group):
+            raise error
+    except CommandError as verdict:
+        return verdict
