@@ -33,7 +33,7 @@ def quantize_fp8(x: Array, *, ue8m0: bool = False) -> Quantized:
     """Round rows to float8_e4m3fn, with one scale for each block of 128 columns.
 
     In float32, ``scale = max(amax, 1e-4) / 448`` and ``q = x / scale``, rounded to nearest-even. A
-    block that holds a NaN or an infinity, as float32, becomes NaN throughout, and so does its scale.
+    block that holds a NaN or an infinity, as float32, becomes NaN throughout, as does its scale.
 
     Args:
         x: ``[..., H]`` float16, bfloat16, float32 or float64. The last block may be short.

@@ -4,7 +4,7 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT8, DType, HostArray
 from moempi.devices._interface import Array, Device, Shape
-from moempi.devices.cpu import _maps, _reduce, _scatter, _slots, _tickets
+from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets
 from moempi.devices.cpu._pool import POOL
 
 
@@ -88,4 +88,6 @@ class CpuDevice(Device):
     gather_rows = _scatter.gather_rows
     reduce_rows = _reduce.reduce_rows
     scatter_gradient = _reduce.scatter_gradient
-    topk_gate = quantize_fp8 = dequantize_fp8 = None
+    topk_gate = _gate.topk_gate
+    quantize_fp8 = _fp8.quantize_fp8
+    dequantize_fp8 = _fp8.dequantize_fp8

@@ -1,0 +1,235 @@
+"""The top-k gate. A thread takes ``LANES`` tokens at a time, and gives each a lane.
+
+A tile is ``[n, LANES]``: a row for each expert, group or slot, and a column for each token. So no
+step crosses lanes or branches on one token's values, and few experts fill the vectors as well as
+many do. Ids ride in the tiles as floats, which hold them exactly. Choices compare keys, and a NaN
+key, which loses every comparison, marks what may not be chosen.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
+from moempi.devices._interface import Device, GateOptions
+from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._simd import LANES, as_lanes, load, store, zeros
+from moempi.devices.cpu._simd_math import any_lane, exp, where
+from moempi.devices.cpu._threads import split
+
+_NO_BIAS = {dtype: np.empty(0, dtype) for dtype in (FLOAT32, FLOAT64)}
+_NO_SCORES = {dtype: np.empty((0, 0), dtype) for dtype in (FLOAT32, FLOAT64)}
+
+
+@inline
+def _get(tile: HostArray, row: int) -> Any:
+    return load(tile, row, 0, LANES)
+
+
+@inline
+def _put(tile: HostArray, row: int, value: Any) -> None:
+    store(tile, row, 0, LANES, value, False)
+
+
+@inline
+def _fill(tile: HostArray, value: float) -> None:
+    for row in range(len(tile)):
+        _put(tile, row, zeros(tile) + value)
+
+
+@inline
+def _accumulate(sums: HostArray, index: int, term: Any) -> None:
+    _put(sums, index % LANES, _get(sums, index % LANES) + term)
+
+
+@inline
+def _fold(sums: HostArray) -> Any:
+    """Add up the 32 accumulators by the contract's tree."""
+    step = LANES // 2
+    while step:
+        for row in range(step):
+            _accumulate(sums, row, _get(sums, row + step))
+        step //= 2
+    return _get(sums, 0)
+
+
+@inline
+def _read(logits: HostArray, first: int, count: int, square: HostArray, tile: HostArray) -> None:
+    """Transpose ``count`` tokens into ``tile``, a square at a time, with NaN as minus infinity."""
+    for column in range(0, len(tile), LANES):
+        width = min(LANES, len(tile) - column)
+        for token in range(count):
+            values = load(logits, first + token, column, width)
+            _put(square, token, where(values > -np.inf, values, -np.inf))
+        for expert in range(width):
+            for token in range(LANES):
+                tile[column + expert, token] = square[token, expert]
+
+
+@inline
+def _below_peak(logit: Any, peak: Any) -> Any:
+    """``exp(logit - peak)``, which is 1 at an infinite peak too."""
+    return exp(where(logit == peak, 0, logit - peak))
+
+
+@inline
+def _softmax_terms(tile: HostArray, sums: HostArray) -> tuple[Any, Any]:
+    """Each token's largest logit, and softmax's denominator."""
+    peak = _get(tile, 0)
+    for expert in range(1, len(tile)):
+        peak = where(_get(tile, expert) > peak, _get(tile, expert), peak)
+    _fill(sums, 0.0)
+    for expert in range(len(tile)):
+        _accumulate(sums, expert, _below_peak(_get(tile, expert), peak))
+    return peak, _fold(sums)
+
+
+@inline
+def _score(logit: Any, sigmoid: bool, peak: Any, total: Any) -> Any:
+    if not sigmoid:
+        return _below_peak(logit, peak) / total
+    small = exp(where(logit > 0, logit * -1, logit))
+    return where(logit > 0, 1, small) / (small + 1)
+
+
+@inline
+def _two_best(keys: HostArray, first: int, size: int) -> tuple[Any, Any]:
+    best = second = zeros(keys) - np.inf
+    for expert in range(first, first + size):
+        key = _get(keys, expert)
+        second = where(key > best, best, where(key > second, key, second))
+        best = where(key > best, key, best)
+    return best, second
+
+
+@inline
+def _keep_groups(keys: HostArray, merits: HostArray, tiebreaks: HostArray, count: int) -> None:
+    """Bar the experts outside the ``count`` groups of highest merit, then highest tiebreak."""
+    for _ in range(count):
+        best = best_tiebreak = zeros(keys) - np.inf
+        winner = zeros(keys)
+        for group in range(len(merits) - 1, -1, -1):
+            merit, tiebreak = _get(merits, group), _get(tiebreaks, group)
+            wins = (merit > best) | (merit == best) & (tiebreak >= best_tiebreak)
+            best, best_tiebreak = where(wins, merit, best), where(wins, tiebreak, best_tiebreak)
+            winner = where(wins, group, winner)
+        for group in range(len(merits)):
+            _put(merits, group, where(winner == group, np.nan, _get(merits, group)))
+    size = len(keys) // len(merits)
+    for group in range(len(merits)):
+        passed_over = _get(merits, group) >= -np.inf
+        for expert in range(group * size, (group + 1) * size):
+            _put(keys, expert, where(passed_over, np.nan, _get(keys, expert)))
+
+
+@inline
+def _choose(keys: HostArray, leaders: HostArray, leader_ids: HostArray) -> None:
+    """Insertion-sort the best keys into ``leaders``.
+
+    The experts come from the last to the first, and each goes ahead of its equals. So ties go to
+    the lower id, and even a key of minus infinity displaces the initial filling.
+    """
+    _fill(leaders, -np.inf)
+    _fill(leader_ids, 0.0)
+    for expert in range(len(keys) - 1, -1, -1):
+        key, key_id = _get(keys, expert), zeros(keys) + expert
+        if not any_lane(key >= _get(leaders, len(leaders) - 1)):
+            continue
+        for slot in range(len(leaders)):
+            held, held_id = _get(leaders, slot), _get(leader_ids, slot)
+            wins = key >= held
+            _put(leaders, slot, where(wins, key, held))
+            _put(leader_ids, slot, where(wins, key_id, held_id))
+            key, key_id = where(wins, held, key), where(wins, held_id, key_id)
+
+
+@kernel(writes=("ids", "weights", "scores"))
+def _gate(
+    start: int,
+    stop: int,
+    logits: HostArray,
+    bias: HostArray,
+    ids: HostArray,
+    weights: HostArray,
+    scores: HostArray,
+    k: int,
+    sigmoid: bool,
+    normalize: bool,
+    num_groups: int,
+    topk_groups: int,
+    scaling: float,
+) -> None:
+    """Gate tiles ``start`` to ``stop``. ``bias`` and ``scores`` are empty if there are none."""
+    num_experts, wide = logits.shape[1], weights.dtype
+    tile = np.empty((num_experts, LANES), wide)
+    keys = np.empty((num_experts, LANES), wide) if len(bias) else tile
+    square, sums = np.zeros((LANES, LANES), wide), np.empty((LANES, LANES), wide)
+    merits, tiebreaks = np.empty((num_groups, LANES), wide), np.empty((num_groups, LANES), wide)
+    chosen, chosen_ids = np.empty((k, LANES), wide), np.empty((k, LANES), wide)
+    group_size = num_experts // num_groups
+
+    for first in range(start * LANES, stop * LANES, LANES):
+        count = min(LANES, len(logits) - first)
+        _read(logits, first, count, square, tile)
+        peak = total = zeros(tile)
+        if not sigmoid:
+            peak, total = _softmax_terms(tile, sums)
+
+        for expert in range(num_experts if len(bias) or len(scores) else 0):
+            score = _score(_get(tile, expert), sigmoid, peak, total)
+            if len(bias):
+                key = score + bias[expert]
+                _put(keys, expert, where(key > -np.inf, key, -np.inf))
+            if len(scores):
+                _put(sums, 0, score)
+                for token in range(count):
+                    scores[first + token, expert] = sums[0, token]
+
+        if num_groups > 1:
+            for group in range(num_groups):
+                best, second = _two_best(keys, group * group_size, group_size)
+                _put(tiebreaks, group, zeros(tile) if len(bias) else best)
+                if not len(bias):
+                    best = _score(best, sigmoid, peak, total)
+                    second = _score(second, sigmoid, peak, total)
+                _put(merits, group, where(best + second > -np.inf, best + second, -np.inf))
+            _keep_groups(keys, merits, tiebreaks, topk_groups)
+        _choose(keys, chosen, chosen_ids)
+
+        _fill(sums, 0.0)
+        for slot in range(k):
+            for token in range(count):
+                expert = int(chosen_ids[slot, token])
+                ids[first + token, slot] = expert
+                chosen[slot, token] = tile[expert, token]
+            _put(chosen, slot, _score(_get(chosen, slot), sigmoid, peak, total))
+            _accumulate(sums, slot, _get(chosen, slot))
+        divisor = _fold(sums) if normalize else zeros(tile)
+        for slot in range(k):
+            _put(chosen, slot, _get(chosen, slot) / where(divisor > 0, divisor, 1) * scaling)
+            for token in range(count):
+                weights[first + token, slot] = chosen[slot, token]
+
+
+def topk_gate(
+    device: Device,
+    logits: HostArray,
+    bias: HostArray | None,
+    options: GateOptions,
+    scores: HostArray | None = None,
+) -> tuple[HostArray, HostArray]:
+    shape, wide = (len(logits), options.k), wide_float(logits.dtype)
+    ids, weights = device.result(shape, INT32), device.result(shape, wide)
+    if len(logits):
+        split(
+            _gate[logits.dtype],
+            -(-len(logits) // LANES),
+            logits.size * (8 + options.k),  # It computes for as long as moving this would take.
+            as_lanes(logits),
+            _NO_BIAS[wide] if bias is None else bias,
+            ids,
+            weights,
+            _NO_SCORES[wide] if scores is None else scores,
+            *options,
+        )
+    return ids, weights

@@ -1,0 +1,84 @@
+"""The gate in plain NumPy, one token at a time, as docs/gating.md defines it."""
+
+import math
+from decimal import Decimal
+
+import numpy as np
+
+
+def exp(x):
+    """The gate's ``e ** x`` for ``x <= 0``, in the dtype of ``x``."""
+    real = x.dtype.type
+    degree, floor, ln2_bits = (7, -87, 9) if real is np.float32 else (13, -708, 32)
+    ln2 = Decimal(2).ln()
+    ln2_high = Decimal(round(ln2 * 2**ln2_bits)) / 2**ln2_bits
+    ln2_low = real(ln2 - Decimal(float(ln2_high)))
+    kept = np.maximum(x, real(floor))
+    n = np.rint(kept * real(1 / ln2))
+    r = kept - n * real(ln2_high) - n * ln2_low
+    series = np.zeros_like(x)
+    for power in range(degree, -1, -1):
+        series = series * r + real(1 / math.factorial(power))
+    return np.where(x < floor, real(0), np.ldexp(series, n.astype(int)))
+
+
+def row_sum(row):
+    """32 strided accumulators, then a pairwise tree."""
+    sums = np.zeros(32, row.dtype)
+    for start in range(0, len(row), 32):
+        piece = row[start : start + 32]
+        sums[: len(piece)] += piece
+    while len(sums) > 1:
+        sums = sums[: len(sums) // 2] + sums[len(sums) // 2 :]
+    return sums[0]
+
+
+def without_nan(x):
+    return np.where(np.isnan(x), -np.inf, x).astype(x.dtype)
+
+
+def scores_of(row, score):
+    if score == "sigmoid":
+        small = exp(-np.abs(row))
+        return np.where(row >= 0, 1, small) / (1 + small)
+    terms = exp(np.where(row == row.max(), 0, row - row.max()))
+    return terms / row_sum(terms)
+
+
+def allowed_experts(row, scores, bias, num_groups, topk_groups):
+    members = np.arange(len(row)).reshape(num_groups, -1)
+    if topk_groups is None or (bias is None and members.shape[1] == 1):
+        return members.ravel()
+    keys, terms = (row, scores) if bias is None else [without_nan(scores + bias)] * 2
+    two_best = np.take_along_axis(members, np.argsort(-keys[members], 1, stable=True)[:, :2], 1)
+    merits = without_nan(terms[two_best].sum(1))
+    tiebreaks = row[two_best[:, 0]] if bias is None else np.zeros(num_groups)
+    return np.sort(members[np.lexsort((-tiebreaks, -merits))[:topk_groups]].ravel())
+
+
+@np.errstate(all="ignore")
+def topk_gate(
+    logits,
+    k,
+    score="softmax",
+    normalize=True,
+    bias=None,
+    num_groups=1,
+    topk_groups=None,
+    scaling=1.0,
+):
+    """Ids, weights and scores for ``[T, E]`` logits."""
+    real = np.float64 if logits.dtype.itemsize == 8 else np.float32
+    bias = None if bias is None else bias.astype(real)
+    ids = np.empty((len(logits), k), np.int32)
+    weights, scores = np.empty(ids.shape, real), np.empty(logits.shape, real)
+    for token, row in enumerate(without_nan(logits.astype(real))):
+        scores[token] = scores_of(row, score)
+        keys = row if bias is None else without_nan(scores[token] + bias)
+        allowed = allowed_experts(row, scores[token], bias, num_groups, topk_groups)
+        ids[token] = allowed[np.argsort(-keys[allowed], stable=True)[:k]]
+        chosen = scores[token, ids[token]]
+        if normalize and chosen.any():
+            chosen = chosen / row_sum(chosen)
+        weights[token] = chosen * real(scaling)
+    return ids, weights, scores
