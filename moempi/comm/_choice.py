@@ -36,8 +36,8 @@ def obstacle(name: str, facts: Mapping[int, Facts]) -> str | None:
         lacking = [rank for rank, it in facts.items() if not it["cuda_aware"]]
         if lacking:
             return (
-                f"the MPI library of {name_ranks(lacking)} does not say that it is CUDA-aware; load "
-                "a CUDA-aware MPI (on Cray, set MPICH_GPU_SUPPORT_ENABLED=1), or use 'nccl' or 'mpi'"
+                f"the MPI library of {name_ranks(lacking)} does not say that it is CUDA-aware; "
+                "load one that is (on Cray, set MPICH_GPU_SUPPORT_ENABLED=1), or use 'mpi'"
             )
     if name == "nccl":
         lacking = [rank for rank, it in facts.items() if not it["nccl"]]

@@ -9,7 +9,6 @@ from mpi4py import MPI
 from moempi.comm._call import Call
 from moempi.comm._choice import settle
 from moempi.comm._direct import HostTransport
-from moempi.comm._ending import bound_exit
 from moempi.comm._link import Link
 from moempi.comm._node import Node
 from moempi.comm._shm import SharedWindow
@@ -66,13 +65,19 @@ class Context:
     def leave(self, error: BaseException | None) -> None:
         """End a call. After an error that the peers do not share, the group is out of step."""
         try:
-            if error is None or is_shared(error):
+            if error is None:
                 self.link.held.clear()
+            elif is_shared(error) or self.link.size == 1:
+                self.link.held.clear()
+                error.__dict__["_raised_by_group"] = id(self)
             else:
-                bound_exit()
                 self.abandon(f"{self.link.operation} was cut short by {type(error).__name__}")
         finally:
             self._lock.release()
+
+    def raised_everywhere(self, error: BaseException) -> bool:
+        """Whether every rank of this group is known to have raised ``error``."""
+        return self.link.size == 1 or getattr(error, "_raised_by_group", None) == id(self)
 
     def node(self) -> Node:
         """Call on all ranks, straight after a round."""

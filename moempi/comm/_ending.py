@@ -55,6 +55,11 @@ def bound_exit() -> None:
     def arm() -> None:
         # mpi4py finalises after the interpreter has stopped, when only a signal can interrupt.
         if not MPI.Is_finalized():
+            note = (
+                f"a call timed out, so an alarm ends this rank if MPI takes {EXIT_GRACE} s to stop"
+            )
+            with contextlib.suppress(OSError, ValueError):
+                print(f"moempi: {note}", file=sys.stderr, flush=True)
             with contextlib.suppress(ValueError):
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(EXIT_GRACE)

@@ -11,7 +11,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from moempi.comm._library import check_launcher, load_mpi
-from moempi.comm._verdict import is_shared
 from moempi.devices._arguments import as_flag
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ class Group:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        if error is None or is_shared(error) or self.size == 1:
+        if error is None or self._context.raised_everywhere(error):
             self.close()
         else:  # The others may be anywhere, so waiting for them would only hide the error.
             self._context.abandon("it has been closed")

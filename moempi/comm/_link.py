@@ -1,8 +1,8 @@
 """A group's private communicator: every message goes through here, and every wait is bounded.
 
 Messages are point-to-point and non-blocking even where MPI has a collective, because only then can
-a timeout say who is missing. Waits poll and yield, which also keeps Ctrl-C working and is far faster
-than MPI's own spinning when there are more ranks than cores.
+a timeout say who is missing. Waits poll and yield, which also keeps Ctrl-C working and is far
+faster than MPI's own spinning when there are more ranks than cores.
 """
 
 import contextlib

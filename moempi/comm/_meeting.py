@@ -1,8 +1,8 @@
 """How the two ends of a point-to-point transfer come to succeed or raise together.
 
-A call has a sending half, a receiving half, or both. For each, a rank sends its peer an offer, which
-is its report of that half, and the two judge the same pair of reports. Offers travel as headers, so
-a peer that is in a collective instead notices, and all ranks raise rather than wait.
+A call has a sending half, a receiving half, or both. For each, a rank sends its peer an offer,
+which is its report of that half, and the two judge the same pair of reports. Offers travel as
+headers, so a peer that is in a collective instead notices, and all ranks raise rather than wait.
 """
 
 import json
@@ -114,10 +114,7 @@ class Meeting:
             return self._context.call(link.operation).fail(error, self._in_collective)
         if self._problem is not None and not self._verdicts:
             return judge({link.rank: make_report({}, self._problem)})
-        for verdict in self._verdicts:
-            # The rest of the group knows nothing of it.
-            return type(verdict)(*verdict.args)
-        return None
+        return next(iter(self._verdicts), None)
 
     def _loop_back(self) -> None:
         send, receive = self._halves

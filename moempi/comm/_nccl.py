@@ -34,7 +34,7 @@ def new_id() -> str:
 @contextlib.contextmanager
 def _exit_after(seconds: float) -> Iterator[None]:
     """Kill the process on overrun, even if the block holds the GIL and the watchdog cannot run."""
-    with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
+    with contextlib.suppress(AttributeError, OSError, OverflowError, RuntimeError, ValueError):
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
     try:
         yield

@@ -103,7 +103,7 @@ class SharedWindow:
         window.Lock_all(MPI.MODE_NOCHECK)
         self._window = window
         for index, (rank, size) in enumerate(sizes.items()):
-            memory = np.frombuffer(window.Shared_query(index)[0], UINT8)
+            memory = np.asarray(window.Shared_query(index)[0], UINT8)
             start = -memory.ctypes.data % mmap.PAGESIZE
             self._parts[rank] = memory[start : start + size]
         if self._all(_populate(self._parts[self._link.rank])):

@@ -26,7 +26,7 @@ class Transport(ABC):
 
 
 class DeviceTransport(Transport):
-    """A transport that pays for each transfer, and so moves all that was posted at the first wait."""
+    """Pays for each transfer, and so moves all that was posted together, at the first wait."""
 
     def __init__(self) -> None:
         self._sends: list[Block] = []

@@ -149,7 +149,7 @@ def as_counts(name: str, counts: Counts, length: int | None = None, why: str = "
     if size:
         if values.min() < 0:
             index = int(values.argmin())
-            raise ValueError(f"{name}[{index}] is {values.flat[index]}; counts cannot be negative")
+            raise ValueError(f"{name}[{index}] is {values.flat[index]}; pass 0 or more")
         if values.max() > _INT64_MAX:
             raise ValueError(f"{name} holds {values.max()}, above the limit of {_INT64_MAX:,}")
     return values.astype(INT64, order="C")

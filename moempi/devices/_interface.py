@@ -169,7 +169,8 @@ class Device(ABC):
     def drop_second(self, ids: Buffer, values: Buffer, prob: Buffer) -> Buffer:
         """A ``result`` copy of ``[T, 2]`` ids with column 1 -1 where ``2 * values[:, 1] < prob``.
 
-        ``values`` and ``prob`` are both float32 or both float64. The dtype is ``signed(ids.dtype)``.
+        ``values`` and ``prob`` are both float32 or both float64. The dtype is
+        ``signed(ids.dtype)``.
         """
 
     @abstractmethod
@@ -283,7 +284,7 @@ class Device(ABC):
         Args:
             pairs: One or two ``(source, out)`` of 2-D buffers of any dtype and alignment: tokens,
                 and their scales. The sources have equal lengths, and so have the outs.
-            rows: ``[n, K]``. Entries outside ``out`` are skipped, and a token with none is not read.
+            rows: ``[n, K]``. Entries outside ``out`` are skipped; a token with none is not read.
             index: ``[n]`` int32, to read ``source[index[i]]`` instead.
             labels: ``[len(out)]`` int32. Rows with a negative label are zeroed.
         """
@@ -320,8 +321,8 @@ class Device(ABC):
 
         For each row r of token g, ``out[r]`` is ``weights[r] * g`` rounded once, and ``dots[r]`` is
         the sum of ``g * y[r]``: column c is added to accumulator ``c % 32``, in ascending order,
-        and then ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1. ``weights`` and ``dots`` are ``[R]`` in
-        the wide dtype. Both outputs are zeroed at negative labels.
+        and then ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1. ``weights`` and ``dots`` are ``[R]``
+        in the wide dtype. Both outputs are zeroed at negative labels.
         """
 
     # Gating and FP8
@@ -346,4 +347,4 @@ class Device(ABC):
 
     @abstractmethod
     def dequantize_fp8(self, values: Buffer, scale: Buffer, dtype: DType) -> Buffer:
-        """The ``[T, H]`` ``result`` that the values and float32 or packed int32 scales stand for."""
+        """The ``[T, H]`` ``result`` that values and float32 or packed int32 scales stand for."""

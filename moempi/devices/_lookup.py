@@ -75,9 +75,13 @@ def _new_finder(array: object) -> Finder | None:
     if isinstance(array, np.ndarray | np.generic):
         finder = _find_host
     elif cupy is not None and isinstance(array, cupy.ndarray):
-        from moempi.devices.cuda._cupy import find_cupy_device as finder
+        from moempi.devices.cuda._cupy import find_cupy_device
+
+        finder = find_cupy_device
     elif torch is not None and isinstance(array, torch.Tensor):
-        from moempi.devices._torch import find_torch_device as finder
+        from moempi.devices._torch import find_torch_device
+
+        finder = find_torch_device
     else:
         return None
     register(type(array), finder)

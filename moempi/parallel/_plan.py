@@ -31,7 +31,7 @@ class Shares:
 
 
 class Traffic(NamedTuple):
-    """Items, which are tokens or slots, between the ranks that they belong to and their experts'."""
+    """Items, which are tokens or slots, between their own ranks and their experts' ranks."""
 
     home: Shares
     """This rank's own, by the rank of their experts."""

@@ -65,15 +65,16 @@ def apply_capacity(
     by_source = _by_source(placement, theirs)
     quota = _capacity.grant(call, placement, by_source, capacity)
     if quota is None:
+        if ids.dtype.kind == "u":  # The batch's dtype must not depend on whether a slot is dropped.
+            routing = routing._replace(ids=_capacity.keep_earliest(call, ids, routes, sent))
         return routing, theirs
     if drop == "weight":
         ids = _capacity.keep_heaviest(
             call, placement, ids, weights, routes, sent, by_source, capacity
         )
-    elif not np.array_equal(quota, sent):
+    else:
         ids = _capacity.keep_earliest(call, ids, routes, quota)
-    if ids is not routing.ids:
-        routing = count_routes(call.device, placement, ids)
+    routing = count_routes(call.device, placement, ids)
     return routing, call.swap(routing.numbers)
 
 

@@ -123,7 +123,7 @@ def _number(starts: HostArray, lengths: HostArray, first: HostArray, out: HostAr
 def number_rows(
     device: Device, segments: Segments, size: int, first: HostArray | None = None
 ) -> HostArray:
-    out = device.result((size,), INT32)
+    out: HostArray = device.result((size,), INT32)
     _number(*segments, _NO_TABLE if first is None else first, out)
     return out
 
@@ -171,7 +171,7 @@ def place_slots(
 ) -> HostArray:
     if weights is None or row_weights is None:
         weights, row_weights = np.empty((0, 0), FLOAT32), np.empty(0, FLOAT32)
-    rows = device.empty(routes.expert.shape, INT32)
+    rows: HostArray = device.empty(routes.expert.shape, INT32)
     _place[weights.dtype](
         routes.expert,
         routes.turn if by_turn else _NO_MAP,

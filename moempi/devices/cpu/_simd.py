@@ -38,7 +38,7 @@ class Lanes(types.Type):  # type: ignore[misc]
         super().__init__(f"Lanes({self.element})")
 
 
-@register_model(Lanes)  # type: ignore[untyped-decorator]
+@register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, _vector(manager.lookup(lanes.element).get_value_type()))

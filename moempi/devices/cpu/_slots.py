@@ -47,7 +47,7 @@ def _keep(ids: HostArray, position: HostArray, quota: HostArray, out: HostArray)
 
 
 def keep_slots(device: Device, ids: HostArray, position: HostArray, quota: HostArray) -> HostArray:
-    out = device.result(ids.shape, signed(ids.dtype))
+    out: HostArray = device.result(ids.shape, signed(ids.dtype))
     _keep[out.dtype](as_int64(ids), position, quota, out)
     return out
 
@@ -65,7 +65,7 @@ def _list(ids: HostArray, position: HostArray, starts: HostArray, out: HostArray
 def list_slots(
     device: Device, ids: HostArray, position: HostArray, starts: HostArray, size: int
 ) -> HostArray:
-    out = device.result((size,), INT64)
+    out: HostArray = device.result((size,), INT64)
     _list(as_int64(ids), position, starts, out)
     return out
 
@@ -79,7 +79,7 @@ def _grant(counts: HostArray, left: HostArray, out: HostArray) -> None:
 
 
 def grant_capacity(device: Device, counts: HostArray, capacity: HostArray) -> HostArray:
-    out = device.result(counts.shape, INT64)
+    out: HostArray = device.result(counts.shape, INT64)
     _grant(counts, capacity.copy(), out)
     return out
 
@@ -93,7 +93,7 @@ def _drop_second(ids: HostArray, values: HostArray, prob: HostArray, out: HostAr
 
 
 def drop_second(device: Device, ids: HostArray, values: HostArray, prob: HostArray) -> HostArray:
-    out = device.result(ids.shape, signed(ids.dtype))
+    out: HostArray = device.result(ids.shape, signed(ids.dtype))
     _drop_second[values.dtype, out.dtype](as_int64(ids), values, prob, out)
     return out
 
@@ -101,7 +101,7 @@ def drop_second(device: Device, ids: HostArray, values: HostArray, prob: HostArr
 def mark_lightest(
     device: Device, weights: HostArray, segments: Segments, capacity: int
 ) -> HostArray:
-    out = device.empty(weights.shape, INT32)
+    out: HostArray = device.empty(weights.shape, INT32)
     out[:] = 0
     # NumPy's selection is vectorised, and only overfull experts need it.
     for segment in np.flatnonzero(segments.lengths > capacity):

@@ -75,10 +75,9 @@ def _container_quota() -> int | None:
     return None
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    # Threads start only when there is work for them.
-    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="moempi")
+@functools.lru_cache(maxsize=1)
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, thread_name_prefix="moempi")
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
@@ -87,17 +86,17 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> None:
     """Run ``kernel(start, stop, *args)`` over ``range(count)``, which moves about ``nbytes``."""
     threads = min(count, nbytes // BYTES_PER_THREAD)
-    if threads > 1:
-        threads = min(threads, thread_count())
-    if threads <= 1:
+    share = thread_count() if threads > 1 else 1
+    if share == 1:
         kernel(0, count, *args)
         return
+    threads = min(threads, share)
     bounds = [count * part // threads for part in range(threads + 1)]
     futures = []
     try:
         while len(bounds) > 2:
             try:
-                futures.append(_pool().submit(kernel, bounds[-2], bounds[-1], *args))
+                futures.append(_pool(share - 1).submit(kernel, bounds[-2], bounds[-1], *args))
             except RuntimeError:  # The interpreter is exiting, so do the rest here.
                 break
             bounds.pop()

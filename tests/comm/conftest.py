@@ -1,0 +1,3 @@
+from tests.ranks import group, groups
+
+__all__ = ["group", "groups"]

@@ -1,0 +1,60 @@
+"""Groups for the MPI tests: each device with each transport that can carry its arrays."""
+
+import pytest
+from mpi4py import MPI
+
+import moempi
+from moempi.comm import _library, _nccl
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+
+# On a real GPU the transport is MOEMPI_TRANSPORT's, since a machine may lack any of them.
+_ROUTES = [
+    ("cpu", "mpi"),
+    ("cpu", "shm"),
+    ("emulated", "mpi"),
+    ("emulated", "cuda-mpi"),
+    ("emulated", "nccl"),
+    pytest.param("gpu", None, marks=pytest.mark.gpu, id="gpu"),
+]
+everywhere = pytest.mark.parametrize(("backend", "transport"), _ROUTES, indirect=["backend"])
+
+
+def on(*routes):
+    """Like ``everywhere``, for routes such as ``"cpu/shm"``."""
+    pairs = [route.split("/") for route in routes]
+    return pytest.mark.parametrize(("backend", "transport"), pairs, indirect=["backend"])
+
+
+def several_ranks(test):
+    """A test about what ranks do to each other. Alone it has no subject, and is deselected."""
+    test.__test__ = SIZE > 1
+    return test
+
+
+def pretend(monkeypatch, *, nccl=True, cuda_aware=True):
+    """Give emulated GPUs a stand-in for NCCL, and MPI the run of their memory."""
+    from tests.emulator import nccl as stand_in
+
+    monkeypatch.setattr(_nccl, "load_nccl", lambda: stand_in if nccl else None)
+    monkeypatch.setattr(_library, "is_cuda_aware", lambda: cuda_aware)
+
+
+@pytest.fixture(scope="package")
+def groups():
+    made = {}
+    yield made
+    for each in made.values():
+        each.close()
+
+
+@pytest.fixture
+def group(groups, backend, transport, monkeypatch):
+    """A group that many tests share, which also shows that errors leave it usable."""
+    if backend.name == "emulated":
+        pretend(monkeypatch)
+    key = backend.name, transport
+    if key not in groups:
+        groups[key] = moempi.Group(transport=transport, timeout=120)
+    return groups[key]
