@@ -1,0 +1,1 @@
+"""``moempi bench``, and the measuring tools that the scripts share with it."""

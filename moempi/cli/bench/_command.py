@@ -1,0 +1,132 @@
+"""``moempi bench``: check each call's result, then time it against a plain copy."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from moempi.cli._job import open_group, together
+from moempi.cli.bench import _collectives, _layer, _local
+from moempi.cli.bench._case import Builder, measure
+from moempi.cli.bench._plot import check_plot, plot
+from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._report import (
+    TIME_COLUMNS,
+    Columns,
+    Row,
+    decimal,
+    heading,
+    mebibytes,
+    report,
+)
+from moempi.cli.bench._rig import Rig
+from moempi.cli.bench._workload import (
+    Workload,
+    add_common_arguments,
+    add_timing_arguments,
+    workloads,
+)
+
+FAMILIES: dict[str, dict[str, Builder]] = {
+    "local": {
+        "permute": _local.permute,
+        "unpermute": _local.unpermute,
+        "permute_unchecked": partial(_local.permute, checked=False),
+        "unpermute_unchecked": partial(_local.unpermute, checked=False),
+        "number_count": _local.number_count,
+        "assign_pos": _local.assign_pos,
+        "prune": _local.prune,
+        "gate": _local.gate,
+        "quantize": _local.quantize,
+        "dequantize": _local.dequantize,
+    },
+    "collectives": {
+        "exchange_counts": _collectives.exchange_counts,
+        "global_scatter": partial(_collectives.expert_wise, outward=True),
+        "global_gather": partial(_collectives.expert_wise, outward=False),
+        "all_gather": _collectives.all_gather,
+        "partial_allgather": _collectives.partial_allgather,
+        "partial_sendrecv": _collectives.partial_sendrecv,
+    },
+    "layer": {
+        "dispatch": _layer.dispatch,
+        "combine": _layer.combine,
+        "round_trip": _layer.round_trip,
+        "dispatch_fp8": _layer.dispatch_fp8,
+        "backward": _layer.backward,
+        "overhead": _layer.overhead,
+    },
+}
+ROWS = {name: build for family in FAMILIES.values() for name, build in family.items()}
+
+_NOTES = {
+    "bytes_of_bfloat16": "{:.3f} of bfloat16's bytes",
+    "over_forward": "{:.2f} x forward",
+    "over_alltoall": "{:.1f} x Alltoall",
+    "time_growth": "{:.2f} x first time",
+    "peak_growth": "{:.2f} x first peak",
+}
+_COLUMNS: Columns = {
+    "row": ("name", str),
+    **TIME_COLUMNS,
+    "GB/s": ("gb_per_s", decimal),
+    "x copy": ("over_copy", decimal),
+    "algbw": ("algbw", decimal),
+    "busbw": ("busbw", decimal),
+    "peak MiB": ("peak_bytes", mebibytes),
+    "notes": ("notes", str),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+    add_timing_arguments(parser, [*FAMILIES, *ROWS])
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a .png, .svg or .pdf")
+
+
+def execute(args: argparse.Namespace) -> int:
+    with open_group(args.transport) as group:
+        plan = _plan(workloads(args), args.rows or list(FAMILIES))
+        with together(group):
+            if args.plot and group.rank == 0:
+                check_plot(args.plot)
+        rig = Rig(group, args.device)
+        rows = _measure_all(rig, plan, args.repeats)
+        run = rig.describe(workload for workload, _ in plan) | {"repeats": args.repeats}
+        with together(group):
+            if group.rank == 0:
+                shown = rows if args.json else [{**row, "notes": _notes(row)} for row in rows]
+                print(report(run, shown, _COLUMNS, ("row", "notes"), args.json), flush=True)
+                if args.plot:
+                    plot(rows, heading(run), args.plot)
+    return 0
+
+
+def _plan(sweep: list[Workload], asked: list[str]) -> list[tuple[Workload, list[str]]]:
+    """The rows to measure on each workload."""
+    names = list(dict.fromkeys(name for it in asked for name in FAMILIES.get(it, [it])))
+    sized = [name for name in names if name != "overhead"]
+    plan = [(workload, sized) for workload in sweep if sized]
+    return [*plan, (_layer.ONE_TOKEN, ["overhead"])] if "overhead" in names else plan
+
+
+def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int) -> list[Row]:
+    for workload, names in plan:
+        rig.check_memory(workload, copies=6 if "backward" in names else 4)
+    rows: list[Row] = []
+    firsts: dict[str, Row] = {}
+    with rig.progress(sum(len(names) for _, names in plan)) as bar:
+        for workload, names in plan:
+            problem = Problem(rig, workload)
+            for name in names:
+                bar.set_description(name)
+                rows.append(row := measure(name, ROWS[name], problem, repeats))
+                if (first := firsts.setdefault(name, row)) is not row:
+                    row["time_growth"] = row["seconds"] / first["seconds"]
+                    if row["peak_bytes"] and first["peak_bytes"]:
+                        row["peak_growth"] = row["peak_bytes"] / first["peak_bytes"]
+                bar.update()
+    return rows
+
+
+def _notes(row: Row) -> str:
+    return "; ".join(form.format(row[key]) for key, form in _NOTES.items() if key in row)

@@ -1,0 +1,122 @@
+"""The rows for ``ExpertParallel``. The experts return their rows as they came."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+import moempi
+from moempi.cli.bench._case import Case
+from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._workload import PRESETS
+from moempi.comm._library import load_mpi
+from moempi.devices._dtypes import BFLOAT16, HostArray, wide_float
+from moempi.parallel._batch import Batch
+
+ONE_TOKEN = PRESETS["decode"]._replace(tokens=1)
+
+
+def _crossings(p: Problem) -> int:
+    """This rank's tokens, each once for each rank that it goes to, this one included."""
+    ranks = np.sort(p.owner[p.host_ids], axis=1)
+    return int(np.count_nonzero(np.diff(ranks, prepend=-1)))
+
+
+def _case(p: Problem, run: Any, check: Any, journeys: int = 1) -> Case:
+    traffic, message = p.traffic(len(p.arriving)), _crossings(p) * p.workload.row_bytes
+    return Case(run, check, journeys * traffic, journeys * message)
+
+
+def _check_batch(p: Problem, batch: Batch) -> None:
+    p.expect_rows("the experts' rows", batch.x, p.all_x, p.arriving)
+    p.expect("the rows' weights", batch.weights, p.all_weights.take(p.arriving))
+
+
+def _check_sums(p: Problem, out: Any) -> None:
+    p.expect_sums("the sums", out, p.host_weights, by_rank=True)
+
+
+def dispatch(p: Problem, group: moempi.Group) -> Case:
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    return _case(p, lambda: ep.dispatch(p.x, p.ids, p.weights), lambda it: _check_batch(p, it))
+
+
+def combine(p: Problem, group: moempi.Group) -> Case:
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    batch = ep.dispatch(p.x, p.ids, p.weights)
+    return _case(p, lambda: ep.combine(batch.x, batch.handle), lambda it: _check_sums(p, it))
+
+
+def round_trip(p: Problem, group: moempi.Group) -> Case:
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+
+    def run() -> tuple[Batch, Any]:
+        batch = ep.dispatch(p.x, p.ids, p.weights)
+        return batch, ep.combine(batch.x, batch.handle)
+
+    def check(result: tuple[Batch, Any]) -> None:
+        _check_batch(p, result[0])
+        _check_sums(p, result[1])
+
+    return _case(p, run, check, journeys=2)
+
+
+def overhead(p: Problem, group: moempi.Group) -> Case:
+    """A round trip against one ``Alltoall`` that gives each rank one row, on the host."""
+    comm, shape = load_mpi().COMM_WORLD, (group.size, p.workload.row_bytes)
+    source, out = np.ones(shape, np.uint8), np.ones(shape, np.uint8)
+    rivals = {"alltoall": lambda: comm.Alltoall(source, out)}
+    return dataclasses.replace(round_trip(p, group), rivals=rivals, latency=True)
+
+
+def dispatch_fp8(p: Problem, group: moempi.Group) -> Case:
+    """Of tokens that are already quantized."""
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    q, scale = moempi.quantize_fp8(p.x)
+    row_bytes = (q.nbytes + scale.nbytes) // len(q)
+    # Both formats send a token's index, and an id, a position and a weight for each slot.
+    routing_bytes = 4 * (1 + 3 * p.workload.topk)
+    fraction = (row_bytes + routing_bytes) / (p.workload.width * BFLOAT16.itemsize + routing_bytes)
+    codes, scales = (
+        moempi.all_gather(p.rig.arrays.get(array), p.rig.group)
+        for array in (q.view(np.uint8), scale)
+    )
+
+    def check(batch: Batch) -> None:
+        p.expect_rows("the experts' rows", batch.x.view(np.uint8), codes, p.arriving)
+        p.expect_rows("the rows' scales", batch.scale, scales, p.arriving)
+
+    return Case(
+        lambda: ep.dispatch(q, p.ids, p.weights, scale=scale),
+        check,
+        (len(q) + len(p.arriving)) * row_bytes,
+        _crossings(p) * row_bytes,
+        facts={"bytes_of_bfloat16": fraction},
+    )
+
+
+def backward(p: Problem, group: moempi.Group) -> Case:
+    """The gradients of a round trip's tokens and weights, with the tokens as its result's."""
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    batch, dtype = ep.dispatch(p.x, p.ids, p.weights), p.host_x.dtype
+    wide = wide_float(dtype)
+
+    def forward() -> Any:
+        fresh = ep.dispatch(p.x, p.ids, p.weights)
+        return ep.combine(fresh.x, fresh.handle)
+
+    def run() -> tuple[Any, Any]:
+        grad_y, grad_weights = ep.combine_backward(p.x, batch.x, batch.handle)
+        return ep.dispatch_backward(grad_y, batch.handle)[0], grad_weights
+
+    def squares(at: slice) -> HostArray:
+        sums: HostArray = np.square(p.host_x[at].astype(wide)).sum(axis=1, keepdims=True)
+        return sums.repeat(p.workload.topk, axis=1).astype(np.float32)
+
+    def check(result: tuple[Any, Any]) -> None:
+        p.expect_sums("the tokens' gradients", result[0], p.host_weights, by_rank=True, early=True)
+        p.expect_each("the weights' gradients", result[1], p.host_ids.shape, squares, 1e-4)
+
+    case = _case(p, run, check, journeys=2)
+    traffic = case.traffic + len(p.arriving) * p.workload.row_bytes  # The rows are read again.
+    return dataclasses.replace(case, traffic=traffic, rivals={"forward": forward})

@@ -1,0 +1,99 @@
+"""Time moempi against the usual ways to do the same work, in turn and in one run.
+
+    python scripts/compare_peers.py --preset deepseek
+    mpiexec -n 2 python scripts/compare_peers.py --preset deepseek
+
+docs/performance.md says what each peer does.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import sys
+
+from peers import exchange, local
+from peers.contest import Contest, Entrant, NotRunError
+from peers.tensors import Tensors
+
+from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, report
+from moempi.cli.bench._rig import Rig, run_script
+from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
+
+CONTESTS = {
+    "permute": local.permute,
+    "unpermute": local.unpermute,
+    "gate": local.gate,
+    "round_trip": exchange.round_trip,
+}
+COLUMNS: Columns = {
+    "operation": ("name", str),
+    "by": ("peer", str),
+    **TIME_COLUMNS,
+    "x moempi": ("over_moempi", decimal),
+    "x copy": ("over_copy", decimal),
+    "not run": ("not_run", str),
+}
+
+
+def hold(name: str, contest: Contest, problem: Problem, repeats: int) -> list[Row]:
+    """Check every entrant against the one reference, then time them all."""
+    rig = problem.rig
+    entrants: dict[str, Entrant] = {}
+    absent = {}
+    for peer, enter in contest.entrants.items():
+        try:
+            entrant = entrants[peer] = enter()
+        except NotRunError as reason:
+            absent[peer] = str(reason)
+        else:
+            rig.verify(f"{name} by {peer}", entrant.check, entrant.run())
+    tasks = {peer: entrant.run for peer, entrant in entrants.items()}
+    times = rig.race(tasks | {"copy": rig.copy_of(contest.traffic)}, repeats, contest.traffic)
+    rows = []
+    for peer in [*contest.entrants, "copy"]:
+        row: Row = {"name": name, "peer": peer, **problem.workload._asdict()}
+        if peer in absent:
+            row["not_run"] = absent[peer]
+        else:
+            row |= times[peer]._asdict()
+            row |= {f"over_{it}": row["seconds"] / times[it].seconds for it in ("moempi", "copy")}
+        rows.append(row)
+    return rows
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for package in ("numpy", "torch", "megatron-core"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def compare(rig: Rig, args: argparse.Namespace) -> None:
+    names = args.rows or [name for name in CONTESTS if rig.size > 1 or name != "round_trip"]
+    sweep, rows = workloads(args), []
+    with Tensors(rig) as tensors, rig.progress(len(sweep) * len(names)) as bar:
+        for workload in sweep:
+            rig.check_memory(workload, copies=10 if "round_trip" in names else 5)
+            problem = Problem(rig, workload)
+            for name in names:
+                bar.set_description(name)
+                rows += hold(name, CONTESTS[name](problem, tensors), problem, args.repeats)
+                bar.update()
+    run = rig.describe(sweep) | {"repeats": args.repeats, "versions": versions()}
+    if rig.rank == 0:
+        print(report(run, rows, COLUMNS, ("operation", "by", "not run"), args.json))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add_common_arguments(parser)
+    add_timing_arguments(parser, CONTESTS)
+    return run_script(parser, compare)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

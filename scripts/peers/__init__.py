@@ -1,0 +1,1 @@
+"""The entrants of ``compare_peers.py``."""

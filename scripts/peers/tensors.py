@@ -1,0 +1,120 @@
+"""torch and Megatron-Core, loaded when a peer first needs them."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import moempi
+from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._rig import Rig
+from moempi.devices._dtypes import BFLOAT16, HostArray
+from moempi.devices.cpu._threads import thread_count
+from peers.contest import NotRunError
+
+
+class Tensors(contextlib.ExitStack):
+    """Its properties are collective, and raise ``NotRunError`` on all ranks or on none."""
+
+    def __init__(self, rig: Rig) -> None:
+        super().__init__()
+        self._rig = rig
+
+    @functools.cached_property
+    def torch(self) -> Any:
+        """torch, with as many threads as moempi and on the same GPU."""
+        torch = self._load("torch", "torch")
+        torch.set_num_threads(thread_count())
+        torch.set_grad_enabled(False)
+        if not self._rig.on_host:
+            if not self._rig.gather(torch.cuda.is_available()).all():
+                raise NotRunError("torch sees no GPU")
+            torch.cuda.set_device(self._rig.arrays.xp.cuda.Device().id)
+        return torch
+
+    @functools.cached_property
+    def megatron(self) -> Any:
+        """Megatron-Core's MoE helpers."""
+        _ = self.torch
+        return self._load("megatron.core.transformer.moe.moe_utils", "megatron-core")
+
+    @functools.cached_property
+    def distributed(self) -> Any:
+        """``torch.distributed`` on loopback: gloo for host tensors, NCCL for a GPU's."""
+        rig, torch = self._rig, self.torch
+        if not rig.one_node:
+            raise NotRunError("it is kept on loopback, and the ranks span nodes")
+        if not rig.on_host and len(set(rig.gather(torch.cuda.current_device()))) < rig.size:
+            raise NotRunError("NCCL needs each rank to see all GPUs and to use its own")
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+        folder = self.enter_context(tempfile.TemporaryDirectory()) if rig.rank == 0 else ""
+        name = moempi.all_gather(np.frombuffer(os.fsencode(folder), np.uint8), rig.group)
+        store = Path(os.fsdecode(name.tobytes()), "store")
+        torch.distributed.init_process_group(
+            "gloo" if rig.on_host else "nccl",
+            store=torch.distributed.FileStore(str(store), rig.size),
+            rank=rig.rank,
+            world_size=rig.size,
+        )
+        self.push(self._leave)
+        return torch.distributed
+
+    def _leave(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.torch.distributed.destroy_process_group()
+            self._rig.gather(0)  # Only then may the store's folder go.
+
+    def _load(self, module: str, package: str) -> Any:
+        loaded, reason = None, "it is missing on another rank"
+        try:
+            with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+                loaded = importlib.import_module(module)
+        except Exception as error:  # These packages probe for compilers and drivers on import.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        if not self._rig.gather(loaded is not None).all():
+            raise NotRunError(f"{package} cannot be imported ({reason})")
+        return loaded
+
+    def put(self, array: HostArray) -> Any:
+        """A tensor on the run's device. A contiguous, writable host array is not copied."""
+        torch, array = self.torch, np.require(array, requirements="CW")
+        if array.dtype == BFLOAT16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor if self._rig.on_host else tensor.cuda()
+
+    def get(self, tensor: Any) -> HostArray:
+        narrow = tensor.dtype == self.torch.bfloat16
+        array: HostArray = (tensor.view(self.torch.int16) if narrow else tensor).cpu().numpy()
+        return array.view(BFLOAT16) if narrow else array
+
+    def inputs(self, problem: Problem) -> tuple[Any, Any, Any]:
+        """The tokens, ids and weights. On the host, the tokens are moempi's very memory."""
+        x = problem.x if self._rig.on_host else problem.host_x
+        return self.put(x), self.put(problem.host_ids), self.put(problem.host_weights)
+
+    def dense_routing(self, problem: Problem) -> tuple[Any, Any]:
+        """The ``[T, E]`` mask and weights that Megatron-Core's router gives its dispatcher."""
+        probs = np.zeros((problem.workload.tokens, problem.workload.experts), np.float32)
+        mask = np.zeros(probs.shape, bool)
+        np.put_along_axis(probs, problem.host_ids, problem.host_weights, 1)
+        np.put_along_axis(mask, problem.host_ids, True, 1)
+        return self.put(mask), self.put(probs)
+
+    def sort_slots(self, ids: Any) -> tuple[Any, Any]:
+        """The flat slot of each row, and the ``[T, K]`` row of each slot."""
+        order = ids.view(-1).argsort(stable=True)
+        rows = self.torch.empty_like(order)
+        rows[order] = self.torch.arange(len(order), device=order.device)
+        return order, rows.view(ids.shape)
+
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
