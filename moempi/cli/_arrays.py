@@ -57,7 +57,7 @@ class GpuArrays(Arrays):
 
 
 def choose_arrays(device: str, group: Group) -> Arrays:
-    """The arrays for one of ``DEVICES``; ``"auto"`` is the GPU if every rank has one. Collective."""
+    """Collective: the arrays for one of ``DEVICES``. "auto" is the GPU if every rank has one."""
     if device == "cpu":
         return Arrays()
     from moempi.devices.cuda import _cupy
@@ -75,7 +75,7 @@ def choose_arrays(device: str, group: Group) -> Arrays:
 
 
 def transport_used(group: Group, arrays: Arrays, nbytes: int = 1) -> str:
-    """What the layer's rows travel by, for ``nbytes`` on this rank. Collective; call it after one."""
+    """Collective, after a dispatch: what its rows went by, with ``nbytes`` of them on this rank."""
     context = context_of(group)
     if arrays.name == "gpu":
         return context.device_transport or context.requested

@@ -7,10 +7,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
 from moempi.cli._job import CommandError, launched, open_group, report, speaks, together
+from moempi.cli._text import version_of
 
 _COMMANDS = {
     "run": "send a routing through a layer of experts, and check the result",
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Route Mixture-of-Experts tokens to experts across MPI ranks.",
         epilog="Start a command under mpiexec or srun to use several ranks.",
     )
-    parser.add_argument("--version", action="version", version=f"moempi {_version()}")
+    parser.add_argument("--version", action="version", version=f"moempi {version_of('moempi')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -66,13 +66,6 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("moempi")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _tell_peers(error: CommandError) -> CommandError:

@@ -1,0 +1,170 @@
+"""What one rank can find out about itself. Nothing here raises, however broken the set-up."""
+
+import os
+import platform
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+
+from moempi.cli._arrays import Arrays
+from moempi.cli._text import version_of
+from moempi.comm import _group, _nccl
+from moempi.comm._transport import runtime_of
+from moempi.devices import cpu
+from moempi.devices._lookup import device_of
+from moempi.devices.cpu._threads import allowed_cores, thread_count
+from moempi.devices.cuda import _cupy
+
+SETTINGS = {"MOEMPI_TRANSPORT": _group._transport, "MOEMPI_TIMEOUT": _group._timeout}
+_PACKAGES = ("moempi", "numpy", "numba", "ml_dtypes", "mpi4py")
+_LONGEST = 300
+
+
+class Gpu(TypedDict):
+    """The GPU that a rank uses."""
+
+    index: int
+    model: str
+    identity: str
+    nccl_version: str | None
+    facts: Any
+    """What the choice of a transport rests on."""
+
+
+class Rank(TypedDict):
+    """In a form that JSON carries."""
+
+    rank: int
+    node: int
+    """The lowest rank on the same node."""
+    host: str
+    cores: list[int]
+    threads: int
+    versions: dict[str, str]
+    cuda_aware: bool
+    shm_free: int | None
+    settings: dict[str, str]
+    bad_settings: list[str]
+    unwritable_caches: dict[str, str]
+    """Each such folder, by the variable that moves it."""
+    cupy: bool
+    has_card: bool
+    visible_gpus: int
+    no_gpu: str | None
+    """Why there is none to use, with the remedy."""
+    gpu: Gpu | None
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:_LONGEST] or type(error).__name__
+
+
+def look_around() -> Rank:
+    """The facts that need no MPI, as if this rank were alone."""
+    visible = _cupy.visible_gpus()
+    versions = {"Python": platform.python_version()} | {it: version_of(it) for it in _PACKAGES}
+    no_gpu = None if visible else _why_no_gpu()
+    cupy = sys.modules.get("cupy")
+    if cupy is not None:
+        versions["CuPy"] = cupy.__version__
+    return Rank(
+        rank=0,
+        node=0,
+        host=socket.gethostname(),
+        cores=sorted(allowed_cores()),
+        threads=thread_count(),
+        versions=versions,
+        cuda_aware=False,
+        shm_free=None,
+        settings={k: v[:100] for k, v in os.environ.items() if k.startswith("MOEMPI_")},
+        bad_settings=_bad_settings(),
+        unwritable_caches=_unwritable_caches(gpu=visible > 0),
+        cupy=cupy is not None,
+        has_card=any(Path("/dev").glob("nvidia[0-9]*")),
+        visible_gpus=visible,
+        no_gpu=no_gpu,
+        gpu=None,
+    )
+
+
+def describe_gpu(arrays: Arrays) -> Gpu:
+    """The GPU behind ``arrays``. This alone may raise: when the GPU cannot be used after all."""
+    from moempi.comm._choice import local_facts
+
+    runtime = runtime_of(device_of(x=arrays.put(np.zeros(1, np.float32))))
+    facts, version = local_facts(runtime, "auto"), None
+    if facts["nccl"]:
+        major, rest = divmod(_nccl.load_nccl().get_version(), 10_000)
+        version = f"{major}.{rest // 100}.{rest % 100}"
+    return Gpu(
+        index=runtime.index,
+        model=arrays.description,
+        identity=runtime.identity(),
+        nccl_version=version,
+        facts=facts,
+    )
+
+
+def _why_no_gpu() -> str:
+    install = 'run `pip install "moempi[cuda13]"` (cuda12 for a driver older than 580)'
+    try:
+        runtime = _cupy.CupyRuntime(0)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return f"CuPy is not installed; for GPUs, {install}"
+        return f"CuPy cannot be imported ({one_line(error)}); uninstall it and {install}"
+    said = "no device"
+    try:
+        runtime.identity()
+    except Exception as error:
+        said = one_line(error)
+    if "InsufficientDriver" in said:
+        return (
+            "the NVIDIA driver is missing, or too old for this CuPy; run on a node where "
+            "nvidia-smi works, and use the cuda12 extra if it shows a driver older than 580"
+        )
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        f"CUDA finds no GPU ({said}); ask the scheduler for one (--gpus-per-node)"
+        f"{'' if mask is None else f', and check CUDA_VISIBLE_DEVICES, which is {mask[:100]!r}'}"
+    )
+
+
+def _bad_settings() -> list[str]:
+    problems = []
+    for read in SETTINGS.values():
+        try:
+            read(None)
+        except ValueError as error:
+            problems.append(one_line(error))
+    return problems
+
+
+def _unwritable_caches(gpu: bool) -> dict[str, str]:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    # Numba takes the first of these that it can write to.
+    usual = {"NUMBA_CACHE_DIR": [f"{cpu.__path__[0]}/__pycache__", f"{user_cache}/numba"]}
+    if gpu and os.environ.get("CUPY_CACHE_IN_MEMORY") != "1":
+        usual["CUPY_CACHE_DIR"] = ["~/.cupy/kernel_cache"]
+    unwritable = {}
+    for variable, folders in usual.items():
+        if os.environ.get(variable):
+            folders = [os.environ[variable]]
+        if not any(map(_writable, folders)):
+            unwritable[variable] = folders[-1][:_LONGEST]
+    return unwritable
+
+
+def _writable(folder: str) -> bool:
+    try:
+        path = Path(os.path.expanduser(folder))
+        path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=path, buffering=0) as file:
+            file.write(b"\0")  # A full quota allows an empty file.
+    except OSError:
+        return False
+    return True

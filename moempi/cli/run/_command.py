@@ -1,0 +1,105 @@
+"""Send a routing through a layer of SwiGLU experts, and check the result."""
+
+import argparse
+import json
+from pathlib import Path
+
+from moempi.cli._arrays import DEVICES, choose_arrays, transport_used
+from moempi.cli._job import CommandError, open_group, share, together
+from moempi.cli._resources import limit_blas_threads
+from moempi.cli._text import positive_number, whole_number
+from moempi.cli.run._layer import Layer, Outcome
+from moempi.cli.run._model import MAX_WIDTH
+from moempi.cli.run._plot import check_plot, save_plot
+from moempi.cli.run._problem import Problem, make_problem
+from moempi.cli.run._report import render, summarise
+from moempi.comm._group import TRANSPORTS, Group, context_of
+from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS
+from moempi.parallel._balance import balance_experts
+from moempi.parallel._inputs import DROP_POLICIES
+
+_MOST_STEPS = 200
+"""So that a rank's times fit one message."""
+_LOCAL_OPTIONS = ("execute", "routing", "keys", "plot", "json")
+
+
+def _keys(text: str) -> list[str]:
+    keys = [key.strip() for key in text.split(",")]
+    if len(keys) > 2 or not all(keys):
+        raise argparse.ArgumentTypeError(f"{text!r} is not IDS or IDS,WEIGHTS")
+    return keys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def number(flag: str, low: int, high: int, default: int | None, text: str) -> None:
+        text += "" if default is None else f" (default: {default})"
+        add(flag, type=whole_number(low, high), default=default, metavar="N", help=text)
+
+    add = parser.add_argument_group("routing").add_argument
+    add("--routing", metavar="FILE", help="a .npz or .npy file (default: a real model's routing)")
+    add("--keys", type=_keys, default=(), metavar="IDS[,WEIGHTS]", help="which arrays of it to use")
+    number("--tokens", 0, MAX_ROWS, None, "cut or repeat it to N tokens, over all ranks")
+    number("--experts", 1, MAX_EXPERTS, None, "number of experts (default: the highest id plus 1)")
+
+    add = parser.add_argument_group("model").add_argument
+    number("--width", 1, MAX_WIDTH, 1024, "width of a token")
+    number("--hidden", 1, MAX_WIDTH, 64, "hidden width of an expert")
+    dtypes = ("bfloat16", "float16", "float32", "float64")
+    add("--dtype", choices=dtypes, default=dtypes[0], help="of the rows (default: bfloat16)")
+    number("--seed", 0, 2**64 - 1, 0, "for tokens and weights")
+
+    add = parser.add_argument_group("layer").add_argument
+    add("--device", choices=DEVICES, default="auto", help="default: the GPU if every rank has one")
+    add("--transport", choices=TRANSPORTS, help="default: MOEMPI_TRANSPORT, or auto")
+    text = "let an expert take F times the mean load (default: no limit)"
+    add("--capacity-factor", type=positive_number, metavar="F", help=text)
+    text = "keep a full expert's earliest slots (default) or its heaviest"
+    add("--drop", choices=DROP_POLICIES, default="position", help=text)
+    number("--alignment", 1, MAX_ROWS, 1, "pad each expert's rows to a multiple of N")
+    add("--rank-invariant", action="store_true", help="get the same bits on any number of ranks")
+    add("--balance", action="store_true", help="place the experts to even out the ranks' load")
+
+    add = parser.add_argument_group("report").add_argument
+    number("--steps", 1, _MOST_STEPS, 3, "timed steps, after one that is not")
+    add("--plot", type=Path, metavar="FILE", help="draw the load by expert and by rank")
+    add("--json", action="store_true", help="print JSON instead of text")
+
+
+def execute(args: argparse.Namespace) -> int:
+    with open_group(args.transport) as group:
+        problem = _prepare(args, group)
+        arrays = choose_arrays(args.device, group)
+        owner = balance_experts(problem.rows, group.size) if args.balance else problem.blocks
+        layer = Layer(problem, owner, group, arrays)
+        limit_blas_threads()  # The layer has found out which ranks share cores.
+        outcomes = [Outcome(*it) for it in share(group, layer.run(args.steps))]
+        summary = summarise(problem, owner, outcomes) | {
+            "ranks": group.size,
+            "nodes": len(set(share(group, context_of(group).node().ranks[0]))),
+            "device": arrays.name,
+            "device_description": ", ".join(dict.fromkeys(share(group, arrays.description))),
+            "transport": transport_used(group, arrays, layer.x.nbytes),
+        }
+        if group.rank == 0:
+            print(json.dumps(summary) if args.json else render(summary, problem, outcomes))
+        with together(group):
+            if outcomes[group.rank].fault:
+                raise CommandError(f"the check failed: {outcomes[group.rank].fault}")
+            if args.plot and group.rank == 0:
+                save_plot(args.plot, problem, owner)
+    return 0
+
+
+def _prepare(args: argparse.Namespace, group: Group) -> Problem:
+    with together(group):
+        if args.plot and group.rank == 0:
+            check_plot(args.plot)
+        problem = make_problem(args, group.size)
+    terms = {
+        f"--{name.replace('_', '-')} option": value
+        for name, value in vars(args).items()
+        if name not in _LOCAL_OPTIONS
+    }
+    with context_of(group).call("run") as call:
+        call.agree(terms=terms | {"routing's checksum": problem.fingerprint()}, last=True)
+    return problem

@@ -1,0 +1,144 @@
+"""One rank's part in running the layer, timing it and checking it."""
+
+import itertools
+import time
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from moempi.cli._arrays import Arrays
+from moempi.cli._job import share, together
+from moempi.cli.run._model import Model, Weights
+from moempi.cli.run._problem import Problem
+from moempi.cli.run._reference import expected_output, kept_routes, wrong_tokens
+from moempi.comm._group import Group
+from moempi.devices._dtypes import UINT8, HostArray
+from moempi.devices._interface import Array
+from moempi.parallel._batch import Batch
+from moempi.parallel._layer import ExpertParallel
+
+PHASES = ("dispatch", "experts", "combine")
+
+
+class Outcome(NamedTuple):
+    """What one rank saw."""
+
+    rows: int
+    """Real rows of its experts."""
+    dropped: int
+    """Slots of its own tokens."""
+    tokens_sent: int
+    """Copies of its tokens that went to other ranks."""
+    slots_sent: int
+    """Slots of its tokens that other ranks served."""
+    seconds: list[list[float]]
+    """For each timed step, of each phase."""
+    checksum: int
+    fault: str | None
+    """How its results differ from the reference's."""
+
+
+class Experts:
+    """The weights of this rank's experts, and of no others."""
+
+    def __init__(self, model: Model, arrays: Arrays, local_experts: list[int]) -> None:
+        self._model, self._xp = model, arrays.xp
+        self._weights = {e: Weights(*map(arrays.put, model.weights(e))) for e in local_experts}
+
+    def __call__(self, batch: Batch) -> Array:
+        y = self._xp.empty_like(batch.x)  # Combining does not read the padding.
+        for expert, rows in batch.segments():
+            if rows.stop > rows.start:
+                y[rows] = self._model.apply(self._xp, self._weights[expert], batch.x[rows])
+        return y
+
+
+class Layer:
+    """Making it and running it are collective."""
+
+    def __init__(self, problem: Problem, owner: HostArray, group: Group, arrays: Arrays) -> None:
+        self._problem, self._owner, self._group, self._arrays = problem, owner, group, arrays
+        self._span = span = problem.span(group.rank)
+        self._mine = mine = slice(span.start, span.stop)
+        routing = problem.routing
+        self._ep = ExpertParallel(
+            routing.num_experts,
+            group,
+            alignment=problem.alignment,
+            placement=owner,
+            rank_invariant=problem.rank_invariant,
+        )
+        with together(group):
+            problem.check_size(owner, on_host=arrays.name == "cpu")
+        with together(group):
+            self.x = problem.model.tokens(span)
+            inputs = self.x, routing.topk_idx[mine], routing.topk_weights[mine]
+            self._inputs = [arrays.put(it) for it in inputs]
+            self._experts = Experts(problem.model, arrays, self._ep.local_experts)
+
+    def run(self, steps: int) -> Outcome:
+        """Take a step that compiles the kernels and then ``steps`` timed ones, and check all."""
+        with together(self._group):
+            kept, expected = self._reference()
+        fault, seconds = None, []
+        for _ in range(1 + steps):
+            out, ids, rows, times = self._step()
+            fault = fault or self._compare(out, expected, ids, kept)
+            seconds.append(times)
+
+        ranks = np.where(ids >= 0, self._owner[ids], self._group.rank)
+        ranks.sort(axis=1)
+        away = ranks != self._group.rank
+        first = np.diff(ranks, axis=1, prepend=-1) != 0
+        dropped = np.count_nonzero(ids != self._problem.routing.topk_idx[self._mine])
+        checksum = sum(map(zlib.crc32, out.view(UINT8), self._span))
+        sent = int((away & first).sum()), int(away.sum())
+        return Outcome(rows, int(dropped), *sent, seconds[1:], checksum, fault)
+
+    def _reference(self) -> tuple[HostArray, HostArray]:
+        problem = self._problem
+        kept = kept_routes(problem.routing, problem.capacity, problem.drop)[self._mine]
+        owner = np.zeros_like(self._owner) if problem.rank_invariant else self._owner
+        weights = problem.routing.topk_weights[self._mine]
+        return kept, expected_output(problem.model, self.x, kept, weights, owner)
+
+    def _step(self) -> tuple[HostArray, HostArray, int, list[float]]:
+        """Each phase starts on all ranks together, so that none is charged for the one before."""
+        problem, marks = self._problem, []
+
+        def mark() -> None:
+            self._arrays.synchronize()
+            marks.append(time.perf_counter())
+
+        share(self._group, None)
+        mark()
+        batch = self._ep.dispatch(*self._inputs, capacity=problem.capacity, drop=problem.drop)
+        mark()
+        share(self._group, None)
+        with together(self._group):
+            mark()
+            y = self._experts(batch)
+            mark()
+        mark()
+        out = self._ep.combine(y, batch.handle)
+        mark()
+        share(self._group, None)
+        times = [stop - start for start, stop in itertools.pairwise(marks)][::2]
+        get = self._arrays.get
+        return get(out), get(batch.topk_idx), int(batch.counts.sum()), times
+
+    def _compare(
+        self, out: HostArray, expected: HostArray, ids: HostArray, kept: HostArray
+    ) -> str | None:
+        for what, got, wanted in (("routes", ids, kept), ("output", out, expected)):
+            wrong = wrong_tokens(got, wanted)
+            if len(wrong):
+                token = wrong[0]
+                column = wrong_tokens(got[token, :, None], wanted[token, :, None])[0]
+                return (
+                    f"wrong {what} for {len(wrong):,} of its {len(got):,} tokens; token "
+                    f"{self._span[token]} has {got[token, column]!s} in column {column}, where the "
+                    f"reference has {wanted[token, column]!s}"
+                )
+        return None

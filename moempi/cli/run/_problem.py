@@ -1,0 +1,108 @@
+"""Turn the options of ``moempi run`` into the work of one rank."""
+
+import argparse
+import math
+import zlib
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from moempi.cli._job import CommandError
+from moempi.cli._resources import check_memory
+from moempi.cli._routing import Routing, load_routing
+from moempi.cli.run._model import Model
+from moempi.devices._dtypes import HostArray, wide_float
+from moempi.devices._limits import MAX_ROWS
+from moempi.parallel._placement import as_owners
+
+_BYTES_A_SLOT = 48
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The whole job's routing and settings, which are the same on every rank."""
+
+    routing: Routing
+    model: Model
+    ranks: int
+    capacity: int | None
+    drop: str
+    alignment: int
+    rank_invariant: bool
+
+    @property
+    def load(self) -> HostArray:
+        """``[E]`` slots that name each expert."""
+        ids = self.routing.topk_idx
+        return np.bincount(ids[ids >= 0], minlength=self.routing.num_experts)
+
+    @property
+    def rows(self) -> HostArray:
+        """``[E]`` slots that each expert keeps."""
+        return self.load.clip(max=self.capacity)
+
+    @property
+    def blocks(self) -> HostArray:
+        """The default placement."""
+        return as_owners(None, self.routing.num_experts, self.ranks)
+
+    def by_rank(self, owner: HostArray, by_expert: HostArray) -> HostArray:
+        return np.bincount(owner, by_expert, self.ranks).astype(np.int64)
+
+    def span(self, rank: int) -> range:
+        """A rank's tokens."""
+        tokens = len(self.routing.topk_idx)
+        return range(tokens * rank // self.ranks, tokens * (rank + 1) // self.ranks)
+
+    def fingerprint(self) -> str:
+        ids, weights, experts, _ = self.routing
+        shape = zlib.crc32(repr((experts, ids.shape)).encode())
+        return f"{zlib.crc32(weights.tobytes(), zlib.crc32(ids.tobytes(), shape)):08x}"
+
+    def check_size(self, owner: HostArray, on_host: bool) -> None:
+        """Refuse what the average rank has no memory for, before any of it is allocated."""
+        model, alignment = self.model, self.alignment
+        padded = -(-self.rows // alignment) * alignment
+        wide_row = model.width * wide_float(model.dtype).itemsize
+        weights = 3 * 4 * model.width * model.hidden
+        tokens = len(self.span(self.ranks - 1))
+        nbytes = 6 * tokens * wide_row + 12 * tokens * model.hidden + 2 * weights  # The check.
+        if on_host:
+            in_flight = tokens * min(self.routing.topk_idx.shape[1], self.ranks)
+            rows = 3 * int(padded.sum()) // self.ranks + 2 * in_flight
+            nbytes += rows * model.width * model.dtype.itemsize
+            nbytes += int(np.bincount(owner).max()) * weights
+        remedy = "lower --tokens, --width, --hidden, --experts or --alignment, or use more nodes"
+        check_memory(nbytes, f"with {len(owner):,} experts, each rank", remedy)
+
+
+def make_problem(args: argparse.Namespace, ranks: int) -> Problem:
+    routing = _resize(load_routing(args.routing, args.keys), args.tokens, args.experts)
+    capacity = None
+    if args.capacity_factor is not None:
+        slots = int(np.count_nonzero(routing.topk_idx >= 0))
+        # As typed, so that 1.1 times 10 is 11.
+        wanted = Fraction(str(args.capacity_factor)) * slots / routing.num_experts
+        capacity = min(math.ceil(wanted), MAX_ROWS)
+    model = Model(args.seed, args.width, args.hidden, np.dtype(args.dtype))
+    return Problem(routing, model, ranks, capacity, args.drop, args.alignment, args.rank_invariant)
+
+
+def _resize(routing: Routing, tokens: int | None, experts: int | None) -> Routing:
+    ids, weights = routing.topk_idx, routing.topk_weights
+    if tokens is not None:
+        slots = tokens * ids.shape[1]
+        if tokens and not len(ids):
+            raise CommandError(f"--tokens is {tokens:,}, but the routing has no token to repeat")
+        if slots > MAX_ROWS:
+            raise CommandError(f"--tokens gives {slots:,} slots; the limit is {MAX_ROWS:,}")
+        check_memory(slots * _BYTES_A_SLOT, "on each rank, the routing", "lower --tokens")
+        ids, weights = (np.resize(it, (tokens, ids.shape[1])) for it in (ids, weights))
+    highest = int(ids.max(initial=0))
+    if experts is not None and experts <= highest:
+        raise CommandError(
+            f"--experts is {experts}, but the routing names expert {highest}; pass {highest + 1} "
+            "or more"
+        )
+    return Routing(ids, weights, experts or routing.num_experts, routing.source)

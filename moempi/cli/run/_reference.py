@@ -1,0 +1,47 @@
+"""What the layer should give, in plain NumPy, with no communication and none of its kernels."""
+
+import numpy as np
+
+from moempi.cli._routing import Routing
+from moempi.cli.run._model import Model
+from moempi.devices._dtypes import HostArray, wide_float
+
+
+def kept_routes(routing: Routing, capacity: int | None, drop: str) -> HostArray:
+    """The ``[T, K]`` ids, with -1 in the slots that overfull experts drop."""
+    if capacity is None:
+        return routing.topk_idx
+    ids = routing.topk_idx.flatten()
+    ties = [-routing.topk_weights.ravel()] if drop == "weight" else []
+    order = np.lexsort([*ties, ids])
+    place = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    ids[order[place >= capacity]] = -1
+    return ids.reshape(routing.topk_idx.shape)
+
+
+def expected_output(
+    model: Model, x: HostArray, ids: HostArray, weights: HostArray, owner: HostArray
+) -> HostArray:
+    """The ``[T, H]`` output. Each owner's experts are summed and rounded, then the owners' sums."""
+    wide = wide_float(x.dtype)
+    total = np.zeros(x.shape, wide)
+    named = np.unique(ids[ids >= 0])
+    with np.errstate(over="ignore", invalid="ignore"):
+        for rank in np.unique(owner[named]):
+            partial = np.zeros(x.shape, wide)
+            for expert in named[owner[named] == rank].tolist():
+                tokens, slots = np.nonzero(ids == expert)
+                rows = model.apply(np, model.weights(expert), x[tokens]).astype(wide)
+                rows *= weights[tokens, slots, None]
+                partial[tokens] += rows
+            total += partial.astype(x.dtype).astype(wide)
+        return total.astype(x.dtype)
+
+
+def wrong_tokens(out: HostArray, expected: HostArray) -> HostArray:
+    """The tokens whose rows differ in any bit. A NaN matches any NaN."""
+    bits = np.dtype(f"u{out.itemsize}")
+    differs = out.view(bits) != expected.view(bits)
+    if differs.any():
+        differs &= ~(np.isnan(out) & np.isnan(expected))
+    return np.flatnonzero(differs.any(axis=1))

@@ -1,0 +1,108 @@
+"""What ``moempi run`` found, as data and as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moempi.cli._resources import size_text
+from moempi.cli._text import counted, runs, table
+from moempi.cli.run._layer import PHASES, Outcome
+from moempi.cli.run._problem import Problem
+from moempi.devices._dtypes import HostArray
+
+_LONGEST_LIST = 32
+
+
+def peak(load: HostArray) -> float:
+    """The highest load over the mean."""
+    return float(load.max() / load.mean()) if load.any() else 1.0
+
+
+def summarise(problem: Problem, owner: HostArray, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """The results, in a form that JSON carries."""
+    routing, model = problem.routing, problem.model
+    row_bytes = model.width * model.dtype.itemsize
+    tokens_sent = sum(it.tokens_sent for it in outcomes)
+    slots_sent = sum(it.slots_sent for it in outcomes)
+    seconds = np.median(np.max([it.seconds for it in outcomes], axis=0), axis=0)
+    return {
+        "passed": not any(it.fault for it in outcomes),
+        "checksum": f"{sum(it.checksum for it in outcomes) % 2**32:08x}",
+        "routing": routing.source,
+        "tokens": len(routing.topk_idx),
+        "k": routing.topk_idx.shape[1],
+        "experts": routing.num_experts,
+        "width": model.width,
+        "hidden": model.hidden,
+        "dtype": model.dtype.name,
+        "capacity": problem.capacity,
+        "slots": int(problem.load.sum()),
+        "dropped": sum(it.dropped for it in outcomes),
+        "placement": owner.tolist(),
+        "rows_by_rank": [it.rows for it in outcomes],
+        "bytes_sent": {
+            "dispatch": tokens_sent * row_bytes,
+            "combine": (slots_sent if problem.rank_invariant else tokens_sent) * row_bytes,
+            "a_row_for_each_slot": slots_sent * row_bytes,
+        },
+        "seconds": dict(zip(PHASES, seconds.tolist(), strict=True)),
+    }
+
+
+def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome]) -> str:
+    owner, rows = np.array(summary["placement"]), np.array(summary["rows_by_rank"])
+    setting = [
+        ("Routing", "{routing}: {tokens:,} tokens, top-{k} of {experts:,}".format_map(summary)),
+        ("Experts", "SwiGLU, width {width}, hidden {hidden}, {dtype}".format_map(summary)),
+        ("Ranks", f"{problem.ranks} on {counted(summary['nodes'], 'node')}"),
+        ("Device", summary["device_description"]),
+        ("Transport", summary["transport"]),
+    ]
+    ranks = [("Rank", "Experts", "Tokens", "Expert rows", "Over mean", "Dropped", "Tokens sent")]
+    for rank, it in enumerate(outcomes):
+        experts = np.flatnonzero(owner == rank).tolist()
+        listed = runs(experts) or "none"
+        ranks.append(
+            (
+                str(rank),
+                listed if len(listed) <= _LONGEST_LIST else counted(len(experts), "expert"),
+                f"{len(problem.span(rank)):,}",
+                f"{it.rows:,}",
+                f"{it.rows / rows.mean():.2f}" if rows.any() else "-",
+                f"{it.dropped:,}",
+                f"{it.tokens_sent:,}",
+            )
+        )
+
+    load = f"busiest rank {peak(rows):.2f} times the mean"
+    if not np.array_equal(owner, problem.blocks):
+        load += f" ({peak(problem.by_rank(problem.blocks, problem.rows)):.2f} before balancing)"
+    times = ", ".join(f"{phase} {1e3 * it:,.2f} ms" for phase, it in summary["seconds"].items())
+    steps = counted(len(outcomes[0].seconds), "step")
+    check = f"passed: every bit equals the one-process reference (checksum {summary['checksum']})"
+    results = [
+        ("Load", f"{load}, busiest expert {peak(problem.rows):.2f}"),
+        ("Drops", _drops(summary, problem.drop)),
+        ("Bytes sent", _traffic(summary["bytes_sent"])),
+        ("Time", f"{times} (slowest rank, median of {steps})"),
+        ("Check", check if summary["passed"] else "FAILED"),
+    ]
+    return "\n\n".join([table(setting, "<<"), table(ranks, "><>>>>>"), table(results, "<<")])
+
+
+def _drops(summary: dict[str, Any], drop: str) -> str:
+    if summary["capacity"] is None:
+        return "none: there is no capacity"
+    dropped, slots = summary["dropped"], summary["slots"]
+    return (
+        f"{dropped:,} of {slots:,} slots ({dropped / max(slots, 1):.1%}), by {drop}, at a capacity "
+        f"of {summary['capacity']:,}"
+    )
+
+
+def _traffic(sent: dict[str, int]) -> str:
+    if not sent["dispatch"]:
+        return "none between ranks"
+    out, back, plain = map(size_text, sent.values())
+    return f"dispatch {out}, combine {back} (a row for each slot would be {plain} each way)"
