@@ -60,7 +60,7 @@ class Routes(NamedTuple):
 class Segments(NamedTuple):
     """Runs of rows: run j is the ``lengths[j]`` rows from ``starts[j]``. Both are ``[n]`` int32.
 
-    Starts ascend, runs do not overlap, and any run may be empty.
+    Any run may be empty, and none ends after the next one starts.
     """
 
     starts: Buffer

@@ -4,6 +4,7 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT8, DType, HostArray
 from moempi.devices._interface import Array, Device, Shape
+from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets
 from moempi.devices.cpu._pool import POOL
 
@@ -45,8 +46,7 @@ class CpuDevice(Device):
         view = self.as_numpy(array)
         if isinstance(array, np.generic) or not view.flags.writeable:
             return False
-        axes = zip(view.shape, view.strides, strict=True)
-        return view.size == 0 or all(stride or extent == 1 for extent, stride in axes)
+        return elements_are_distinct(view.shape, view.strides, view.itemsize)
 
     def overlap(self, first: HostArray, second: HostArray) -> bool:
         return np.may_share_memory(first, second)

@@ -4,6 +4,7 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, INT32, INT64, HostArray
 from moempi.devices._interface import NO_FAULT, Device, Routes, Segments
+from moempi.devices._limits import MAX_ROWS
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._slots import as_int64
 
@@ -151,9 +152,11 @@ def _place(
             if not (0 <= key < len(starts) and 0 <= position[token, k] < lengths[key]):
                 continue
             row = starts[key] + position[token, k]
+            if not 0 <= row <= MAX_ROWS:
+                continue
             if 0 <= column < rows.shape[1]:
                 rows[token, column] = row
-            if 0 <= row < len(row_weights):
+            if row < len(row_weights):
                 row_weights[row] = weights[token, k]
             if len(dense):
                 dense[token, key] = row

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from moempi.devices._interface import Array, Shape
+from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cuda._array import DeviceArray
 from moempi.devices.cuda._base import CudaBase
 from moempi.devices.cuda._launch import (
@@ -43,15 +44,7 @@ def put_back(device: CudaBase, buffer: DeviceArray, array: Array) -> None:
 
 def writable(device: CudaBase, array: Array) -> bool:
     _, shape, strides, dtype = device.runtime.describe(array)
-    if 0 in shape:
-        return True
-    # Each axis must step over all that the shorter strides reach.
-    reach = dtype.itemsize
-    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
-        if extent > 1 and stride < reach:
-            return False
-        reach += stride * (extent - 1)
-    return True
+    return elements_are_distinct(shape, strides, dtype.itemsize)
 
 
 def convert(device: CudaBase, source: DeviceArray, out: DeviceArray) -> None:
