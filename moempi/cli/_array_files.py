@@ -93,7 +93,7 @@ def open_arrays(path: Path) -> Iterator[dict[str, Stored]]:
     with path.open("rb") as file:
         start = file.read(512)
     if start.startswith(npy.MAGIC_PREFIX):
-        yield {"the array": _inspect(functools.partial(path.open, "rb"), status.st_size)}
+        yield {"the array": _inspect(lambda: path.open("rb"), status.st_size)}
     elif start.startswith(b"PK"):
         with _damage_explained():
             archive = zipfile.ZipFile(path)

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
 import io
 import os
 import sys
@@ -11,11 +10,14 @@ from typing import NoReturn
 
 from moempi.cli._job import CommandError, launched, open_group, report, speaks, together
 from moempi.cli._text import version_of
+from moempi.cli.bench import _command as bench
+from moempi.cli.doctor import _command as doctor
+from moempi.cli.run import _command as run
 
 _COMMANDS = {
-    "run": "send a routing through a layer of experts, and check the result",
-    "doctor": "show what this job's ranks have, try each transport, and explain any problem",
-    "bench": "time the operators, the collectives and the layer",
+    "run": (run, "send a routing through a layer of experts, and check the result"),
+    "doctor": (doctor, "show what the ranks have, try each transport, and explain any problem"),
+    "bench": (bench, "time the operators, the collectives and the layer"),
 }
 _USAGE_STATUS = 2
 
@@ -56,13 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"moempi {version_of('moempi')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, (module, summary) in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
-        try:
-            module = importlib.import_module(f"moempi.cli.{name}._command")
-        except ModuleNotFoundError:
-            continue
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     return parser

@@ -1,4 +1,4 @@
-"""What one rank can find out about itself. Nothing here raises, however broken the set-up."""
+"""What one rank can find out about itself. Importing this module does not start MPI."""
 
 import os
 import platform
@@ -12,7 +12,7 @@ import numpy as np
 
 from moempi.cli._arrays import Arrays
 from moempi.cli._text import version_of
-from moempi.comm import _group, _nccl
+from moempi.comm import _group
 from moempi.comm._transport import runtime_of
 from moempi.devices import cpu
 from moempi.devices._lookup import device_of
@@ -92,7 +92,8 @@ def look_around() -> Rank:
 
 
 def describe_gpu(arrays: Arrays) -> Gpu:
-    """The GPU behind ``arrays``. This alone may raise: when the GPU cannot be used after all."""
+    """The GPU behind ``arrays``. Raises if it cannot be used after all."""
+    from moempi.comm import _nccl
     from moempi.comm._choice import local_facts
 
     runtime = runtime_of(device_of(x=arrays.put(np.zeros(1, np.float32))))

@@ -93,7 +93,7 @@ class Report:
             )
 
     def _rank_table(self) -> str:
-        rows = [("Node", "Ranks", "Cores", "Threads", "GPU")]
+        rows: list[Sequence[str]] = [("Node", "Ranks", "Cores", "Threads", "GPU")]
         for node in nodes(self.ranks):
             cells = [(runs(it["cores"]), str(it["threads"]), _gpu_cell(it, node)) for it in node]
             pairs = zip(cells, node, strict=True)

@@ -132,7 +132,8 @@ class Trials:
 
 def _tokens(rank: int, index: HostArray) -> HostArray:
     """Rows that say whose they are, in numbers that float32 sums exactly."""
-    rows = ((index[:, None] * 31 + np.arange(_WIDTH) * 7 + rank * 1009) % 65521).astype(np.float32)
+    numbers = index[:, None] * 31 + np.arange(_WIDTH) * 7 + rank * 1009
+    rows: HostArray = (numbers % 65521).astype(np.float32)
     rows[:, 0], rows[:, 1] = rank, index
     return rows
 

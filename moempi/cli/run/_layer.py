@@ -84,7 +84,9 @@ class Layer:
         fault, seconds = None, []
         for _ in range(1 + steps):
             out, ids, rows, times = self._step()
-            fault = fault or self._compare(out, expected, ids, kept)
+            with together(self._group):
+                out, ids = self._arrays.get(out), self._arrays.get(ids)
+                fault = fault or self._compare(out, expected, ids, kept)
             seconds.append(times)
 
         ranks = np.where(ids >= 0, self._owner[ids], self._group.rank)
@@ -103,15 +105,14 @@ class Layer:
         weights = problem.routing.topk_weights[self._mine]
         return kept, expected_output(problem.model, self.x, kept, weights, owner)
 
-    def _step(self) -> tuple[HostArray, HostArray, int, list[float]]:
-        """Each phase starts on all ranks together, so that none is charged for the one before."""
+    def _step(self) -> tuple[Array, Array, int, list[float]]:
+        """Ranks meet between phases, so that none is charged for a wait in the one before."""
         problem, marks = self._problem, []
 
         def mark() -> None:
             self._arrays.synchronize()
             marks.append(time.perf_counter())
 
-        share(self._group, None)
         mark()
         batch = self._ep.dispatch(*self._inputs, capacity=problem.capacity, drop=problem.drop)
         mark()
@@ -125,8 +126,7 @@ class Layer:
         mark()
         share(self._group, None)
         times = [stop - start for start, stop in itertools.pairwise(marks)][::2]
-        get = self._arrays.get
-        return get(out), get(batch.topk_idx), int(batch.counts.sum()), times
+        return out, batch.topk_idx, int(batch.counts.sum()), times
 
     def _compare(
         self, out: HostArray, expected: HostArray, ids: HostArray, kept: HostArray

@@ -35,7 +35,7 @@ def draw(problem: Problem, owner: HostArray) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure: Any = Figure(figsize=(11, 4.4), layout="constrained")
     experts, ranks = figure.subplots(1, 2, width_ratios=(2, 1))
     palette = colormaps["tab10"](np.arange(problem.ranks) % 10)
     load, rows = problem.load, problem.rows
@@ -56,7 +56,7 @@ def draw(problem: Problem, owner: HostArray) -> Any:
     if not np.array_equal(owner, problem.blocks):
         before = problem.by_rank(problem.blocks, rows)
         ranks.plot(before, "kD", markersize=5, markerfacecolor="white", label="before balancing")
-    marks = {}
+    marks: dict[str, Any] = {}
     for axes in (experts, ranks):
         axes.set_ylim(0, max(axes.get_ylim()[1], 1))
         handles, labels = axes.get_legend_handles_labels()

@@ -40,7 +40,7 @@ class Problem:
     @property
     def rows(self) -> HostArray:
         """``[E]`` slots that each expert keeps."""
-        return self.load.clip(max=self.capacity)
+        return self.load if self.capacity is None else self.load.clip(max=self.capacity)
 
     @property
     def blocks(self) -> HostArray:

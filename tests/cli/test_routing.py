@@ -1,0 +1,251 @@
+"""Routing files: those that people save, and those that must be refused with their cause."""
+
+import gzip
+import io
+import os
+import pickle
+import tracemalloc
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from moempi.cli import _resources
+from moempi.cli._job import CommandError
+from moempi.cli._routing import load_routing
+
+IDS = np.array([[0, 3], [2, 1], [5, 0], [1, 4], [3, 2], [4, 5]])
+WEIGHTS = np.arange(1, 13, dtype=np.float32).reshape(6, 2) / 16
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def npz(*arrays, save=np.savez, **named):
+    file = io.BytesIO()
+    save(file, *arrays, **named)
+    return file.getvalue()
+
+
+def zipped(members, method=zipfile.ZIP_DEFLATED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", method) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def header(shape, descr="<i8"):
+    file = io.BytesIO()
+    fields = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
+
+
+def changed(array, value, dtype=None):
+    array = array.astype(dtype or array.dtype)
+    array[4, 1] = value
+    return array
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data, keys=()):
+        (tmp_path / "routes").write_bytes(data)
+        return load_routing(tmp_path / "routes", keys)
+
+    return load
+
+
+def test_the_default_is_the_shipped_routing():
+    ids, weights, experts, _ = load_routing()
+    assert (ids.shape, weights.shape, experts) == ((8192, 8), (8192, 8), 32)
+    assert round(np.bincount(ids.ravel()).max() / 2048, 2) == 2.16
+
+
+SAME = {
+    "plain": npz(topk_idx=IDS, topk_weights=WEIGHTS),
+    "compressed": npz(topk_ids=IDS, topk_weights=WEIGHTS, save=np.savez_compressed),
+    "unnamed": npz(IDS, WEIGHTS),
+    "in torch.topk's order": npz(WEIGHTS, IDS),
+    "unnamed floats": npz(IDS.astype(float), WEIGHTS),
+    "own names": npz(a=WEIGHTS, b=IDS),
+    "other arrays": npz(Indices=IDS, input_ids=IDS[::-1], values=WEIGHTS, scores=np.ones((6, 9))),
+    "a pickle beside": npz(selected_experts=IDS, routing_weights=WEIGHTS, config={"a": 1}),
+    "Fortran order": npz(np.asfortranarray(IDS), np.asfortranarray(WEIGHTS)),
+    "batches": npz(np.asfortranarray(IDS.reshape(2, 3, 2)), WEIGHTS.reshape(2, 3, 2)),
+    "flat weights": npz(IDS.reshape(2, 3, 2), WEIGHTS),
+    "bfloat16": npz(IDS, WEIGHTS.astype(ml_dtypes.bfloat16)),
+    "zipped on a Mac": zipped(
+        {"ids.npy": npy(IDS), "weights.npy": npy(WEIGHTS), "__MACOSX/._ids.npy": "x"}
+    ),
+    **{
+        f"{ids} and {weights}": npz(ids=IDS.astype(ids), weights=WEIGHTS.astype(weights))
+        for ids, weights in [("i1", "f2"), ("u1", ">f4"), (">i2", "f8"), (">u8", "f4"), ("f2", "g")]
+    },
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SAME)
+def test_every_way_to_save_gives_the_same_routing(load, name):
+    ids, weights, experts, _ = load(SAME[name])
+    np.testing.assert_array_equal(ids, IDS.astype(np.int32), strict=True)
+    np.testing.assert_array_equal(weights, WEIGHTS, strict=True)
+    assert experts == 6
+
+
+@pytest.mark.parametrize("save", [npy, npz])
+def test_without_weights_a_tokens_experts_count_equally(load, save):
+    routing = load(save(np.array([[0, 1], [-1, 2], [-1, -1]])))
+    assert routing.topk_weights.tolist() == [[0.5, 0.5], [0, 1], [0, 0]]
+    assert "equal weights" in routing.source
+
+
+def test_one_axis_is_top_1(load):
+    routing = load(npz(np.array([2, 2, 0]), np.array([[0.5], [1], [2]])))
+    assert routing.topk_idx.tolist() == [[2], [2], [0]]
+    assert routing.topk_weights.tolist() == [[0.5], [1], [2]]
+
+
+def test_an_empty_slots_weight_is_ignored(load):
+    assert load(npz(changed(IDS, -1), changed(WEIGHTS, np.nan))).topk_weights[4, 1] == 0
+
+
+@pytest.mark.parametrize(("array", "shape"), [(IDS[:0], (0, 2)), (np.array([]), (0, 1))])
+def test_zero_tokens(load, array, shape):
+    assert load(npy(array)).topk_idx.shape == shape
+
+
+def test_a_file_may_say_how_many_experts_there_are(load):
+    assert load(npz(routes=IDS, num_experts=64)).num_experts == 64
+
+
+def test_keys_choose_among_layers(load):
+    data = npz(first=IDS, second=IDS[::-1], w1=WEIGHTS, w2=WEIGHTS * 2)
+    routing = load(data, ["second", "w2"])
+    assert (routing.topk_idx == IDS[::-1]).all()
+    assert (routing.topk_weights == WEIGHTS * 2).all()
+    with pytest.raises(CommandError, match="no array 'third', only 'first'"):
+        load(data, ["third"])
+
+
+REFUSED = {
+    "it is empty": b"",
+    "it is a pickle": pickle.dumps(IDS),
+    "pickled Python objects": npy(np.array({"topk_idx": IDS})),
+    "rows of unequal length": npz(np.array([[1], [1, 2]], object)),
+    "it is text": b"0,3\r\n2,1\r\n",
+    "such as CSV": "0\t3\n".encode("utf-16"),
+    "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
+    "gzip": gzip.compress(npy(IDS), mtime=0),
+    "safetensors": b'\x40\0\0\0\0\0\0\0{"ids":',
+    "tofile": IDS.tobytes(),
+    "0 .npy files": zipped({"sheet.xml": "x"}),
+    "not compressed as NumPy": zipped({"ids.npy": npy(IDS)}, zipfile.ZIP_BZIP2),
+    "called twice": npy(IDS) + npy(WEIGHTS),
+    "claims the shape .6, 2., but only 88 bytes": npy(IDS)[:-8],
+    "claims the shape .-1, 2.": header((-1, 2)),
+    "truncated or corrupt": npz(IDS)[:-30],
+    "Bad CRC": npz(IDS).replace(IDS.tobytes(), IDS[::-1].tobytes()),
+    "which array holds the expert ids: 'a' .6, 2. int64, 'b'": npz(a=IDS, b=IDS),
+    "which array holds the weights": npz(ids=IDS, a=WEIGHTS, b=WEIGHTS),
+    r"shape \(2, 6\), but the ids have \(6, 2\)": npz(IDS, WEIGHTS.T),
+    r"shape \(3, 2, 2\)": npz(IDS.reshape(2, 3, 2), WEIGHTS.reshape(3, 2, 2)),
+    r"shape \(\)": npy(np.array(3)),
+    r"shape \(6, 0\)": npy(IDS[:, :0]),
+    "k from 1 to 1024": npy(np.arange(2000)[None]),
+    "dtype bool": npy(IDS > 2),
+    "dtype <U": npy(IDS.astype(str)),
+    "dtype complex": npz(IDS, WEIGHTS + 0j),
+    "has nan for token 4; pass weights": npz(IDS, changed(WEIGHTS, np.nan)),
+    r"has 1e\+300 for token 4": npz(IDS, changed(WEIGHTS, 1e300, float)),
+    "has 0.5 for token 4; ids are whole": npy(changed(IDS, 0.5, float)),
+    "has inf for token 4": npy(changed(IDS, np.inf, float)),
+    "has -2 for token 4": npy(changed(IDS, -2)),
+    "has 4294967298 for token 4": npy(changed(IDS, 2**32 + 2)),
+    "has 18446744073709551615 for": npy(changed(IDS, 2**64 - 1, np.uint64)),
+    "token 4 of the array names expert 3 twice": npy(changed(IDS, 3)),
+    "num_experts is 4": npz(ids=IDS, num_experts=4),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_bad_file_is_refused_with_its_cause(load, cause):
+    with pytest.raises(CommandError, match=f"^cannot use .*routes: .*{cause}"):
+        load(REFUSED[cause])
+
+
+def test_what_is_no_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, cause in {"absent": "No such file", ".": "a folder", "pipe": "a pipe"}.items():
+        with pytest.raises(CommandError, match=cause):
+            load_routing(tmp_path / name)
+
+
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_a_torch_file_is_named(load, as_zip):
+    torch, file = pytest.importorskip("torch"), io.BytesIO()
+    torch.save(torch.from_numpy(IDS), file, _use_new_zipfile_serialization=as_zip)
+    with pytest.raises(CommandError, match="PyTorch file"):
+        load(file.getvalue())
+
+
+def test_no_pickle_is_ever_run(load, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    trap = np.array([Trap()])
+    for data in (pickle.dumps(Trap()), npy(trap), npz(trap), npz(ids=IDS[0, :1], weights=trap)):
+        with pytest.raises(CommandError, match="pickle"):
+            load(data)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_absurd_claims_are_refused_before_anything_is_allocated(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(_resources, "node_memory", lambda: 50 << 20)
+    zeros = bytes(16 << 20)
+    claims = {
+        "claims the shape": header((10**12, 8)),
+        "only 0 bytes": zipped({"ids.npy": header((10**8, 8))}),
+        "k from 1": header((0, 10**15)),
+        "needs about 400.0 MiB of memory": zipped({"a.npy": header((len(zeros),), "i1") + zeros}),
+        "corrupt": zipped({"a.npy": b"\x93NUMPY\2\0\xff\xff\xff\x7f" + zeros}),
+    }
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(file.write(header((2**28, 8), "i1")) + 2**31)
+    tracemalloc.start()
+    try:
+        for cause, data in claims.items():
+            with pytest.raises(CommandError, match=cause):
+                load(data)
+        with pytest.raises(CommandError, match="2,147,483,647 slots at most"):
+            load_routing(tmp_path / "sparse")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["npy", "compressed", pytest.param("plain", marks=pytest.mark.long)]
+)
+def test_damage_anywhere_is_explained(load, name):
+    data, generator, refused = SAME.get(name) or npy(IDS), np.random.default_rng(0), 0
+    for place in range(len(data)):
+        flipped = bytearray(data)
+        flipped[place] ^= generator.integers(1, 256)
+        for damaged in (data[:place], flipped):
+            try:
+                routing = load(damaged)
+            except CommandError:
+                refused += 1
+            else:  # Only an archive has checksums.
+                assert name == "npy" or (routing.topk_idx == IDS).all()
+    assert refused > len(data)
