@@ -57,7 +57,8 @@ def _scale_bits(x: HostArray, row: int, block: int, count: int, ue8m0: bool) -> 
 @inline
 def _encode(x: HostArray, row: int, block: int, count: int, bits: int, q: HostArray) -> None:
     if bits == _NAN_BITS:
-        q[row, block : block + count] = _NAN_CODE
+        for column in range(block, block + count):
+            q[row, column] = _NAN_CODE
         return
     for offset in range(0, count, LANES):
         prefetch(x, row, block + offset + 2 * SPAN)
@@ -140,7 +141,7 @@ def _dequantize(
 
 
 def dequantize_fp8(device: Device, values: HostArray, scale: HostArray, dtype: DType) -> HostArray:
-    out = device.result(values.shape, dtype)
+    out: HostArray = device.result(values.shape, dtype)
     if out.size:
         stream = out.nbytes >= _scatter.STREAM_BYTES
         source = (values.view(UINT8), scale.view(INT32), scale.dtype == INT32)

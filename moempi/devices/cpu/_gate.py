@@ -13,12 +13,20 @@ import numpy as np
 from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
 from moempi.devices._interface import Device, GateOptions
 from moempi.devices.cpu._jit import inline, kernel
-from moempi.devices.cpu._simd import LANES, as_lanes, load, store, zeros
+from moempi.devices.cpu._simd import LANES, LINE, as_lanes, load, store, zeros
 from moempi.devices.cpu._simd_math import any_lane, exp, where
 from moempi.devices.cpu._threads import split
 
 _NO_BIAS = {dtype: np.empty(0, dtype) for dtype in (FLOAT32, FLOAT64)}
 _NO_SCORES = {dtype: np.empty((0, 0), dtype) for dtype in (FLOAT32, FLOAT64)}
+
+
+@inline
+def _new_tile(rows: int, like: HostArray) -> HostArray:
+    """Memory that starts on a cache line, so that no vector straddles two."""
+    memory = np.empty((rows + 1) * LANES, like.dtype)
+    skip = -np.int64(memory.ctypes.data) % LINE // memory.itemsize
+    return memory[skip : skip + rows * LANES].reshape((rows, LANES))
 
 
 @inline
@@ -132,15 +140,16 @@ def _choose(keys: HostArray, leaders: HostArray, leader_ids: HostArray) -> None:
     _fill(leaders, -np.inf)
     _fill(leader_ids, 0.0)
     for expert in range(len(keys) - 1, -1, -1):
-        key, key_id = _get(keys, expert), zeros(keys) + expert
+        key = _get(keys, expert)
         if not any_lane(key >= _get(leaders, len(leaders) - 1)):
             continue
-        for slot in range(len(leaders)):
+        moving, moving_id = key, zeros(keys) + expert
+        for slot in range(min(len(leaders), len(keys) - expert)):
             held, held_id = _get(leaders, slot), _get(leader_ids, slot)
             wins = key >= held
-            _put(leaders, slot, where(wins, key, held))
-            _put(leader_ids, slot, where(wins, key_id, held_id))
-            key, key_id = where(wins, held, key), where(wins, held_id, key_id)
+            _put(leaders, slot, where(wins, moving, held))
+            _put(leader_ids, slot, where(wins, moving_id, held_id))
+            moving, moving_id = where(wins, held, moving), where(wins, held_id, moving_id)
 
 
 @kernel(writes=("ids", "weights", "scores"))
@@ -160,13 +169,13 @@ def _gate(
     scaling: float,
 ) -> None:
     """Gate tiles ``start`` to ``stop``. ``bias`` and ``scores`` are empty if there are none."""
-    num_experts, wide = logits.shape[1], weights.dtype
-    tile = np.empty((num_experts, LANES), wide)
-    keys = np.empty((num_experts, LANES), wide) if len(bias) else tile
-    square, sums = np.zeros((LANES, LANES), wide), np.empty((LANES, LANES), wide)
-    merits, tiebreaks = np.empty((num_groups, LANES), wide), np.empty((num_groups, LANES), wide)
-    chosen, chosen_ids = np.empty((k, LANES), wide), np.empty((k, LANES), wide)
-    group_size = num_experts // num_groups
+    num_experts, group_size = logits.shape[1], logits.shape[1] // num_groups
+    tile = _new_tile(num_experts, weights)
+    keys = _new_tile(num_experts, weights) if len(bias) else tile
+    square, sums = _new_tile(LANES, weights), _new_tile(LANES, weights)
+    merits, tiebreaks = _new_tile(num_groups, weights), _new_tile(num_groups, weights)
+    chosen, chosen_ids = _new_tile(k, weights), _new_tile(k, weights)
+    _fill(square, 0.0)  # For the lanes that a short tile leaves over.
 
     for first in range(start * LANES, stop * LANES, LANES):
         count = min(LANES, len(logits) - first)

@@ -23,7 +23,7 @@ class _Mask(types.Type):  # type: ignore[misc]
 _MASK = _Mask("LaneMask")
 
 
-@register_model(_Mask)  # type: ignore[untyped-decorator]
+@register_model(_Mask)
 class _MaskModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, mask: _Mask) -> None:
         super().__init__(manager, mask, _vector(ir.IntType(1)))

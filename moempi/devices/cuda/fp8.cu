@@ -1,0 +1,179 @@
+// Block-scaled FP8. A warp owns a span of four blocks of 128 columns, whose UE8M0 scales share a
+// word. Eight lanes own a block and take its vectors in turn, so each of their accesses covers one
+// stretch of memory. Lanes share only a maximum, which has no order.
+#include "packed.cuh"
+
+constexpr int FP8_THREADS = 256;
+constexpr int BLOCK = 128;
+constexpr int BLOCK_LANES = 8;
+constexpr int SPAN = BLOCK * WARP / BLOCK_LANES;
+
+constexpr u32 MAGNITUDE = 0x7fffffff;
+constexpr u32 INFINITE_BITS = 0x7f800000;
+constexpr u32 NAN_BITS = 0x7fc00000;
+
+// float8_e4m3fn, in integer code, which every architecture runs alike.
+struct Float8 {
+  static constexpr u32 nan = 0x7f;
+  static constexpr u32 rebias = (127 - 7) << 23;
+
+  static __device__ __forceinline__ float widen(u32 code) {
+    // In a float's last exponent bits and first fraction bits, a code is off by a power of two.
+    const float shifted = __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20);
+    return (code & 0x7f) == nan ? __uint_as_float(NAN_BITS) : shifted * 0x1p120f;
+  }
+
+  // To nearest-even, for magnitudes up to 464.
+  static __device__ __forceinline__ u32 narrow(float value) {
+    const u32 size = __float_as_uint(value) & MAGNITUDE;
+    // The last place of 2^14 is the smallest float8, so the sum's low byte is a subnormal's code.
+    const u32 tiny = __float_as_uint(__uint_as_float(size) + 0x1p14f) & 0xff;
+    const u32 code = size < rebias + (1 << 23) ? tiny : round_off(size - rebias, 20);
+    return code | (__float_as_uint(value) >> 24 & 0x80);
+  }
+};
+
+// N codes in one integer, the first in the lowest byte.
+template <int N>
+struct Codes {
+  using Type = Bytes<N>;
+};
+template <>
+struct Codes<4> {
+  using Type = u32;
+};
+template <>
+struct Codes<8> {
+  using Type = u64;
+};
+
+// One lane's part of a span, in vectors V of the wide rows.
+template <class V>
+struct Part {
+  static constexpr int depth = BLOCK / BLOCK_LANES / V::size;
+  using Code = typename Codes<V::size>::Type;
+
+  int lane, quarter;  // The lane's place in the warp, and its block's in the span.
+  int reach;          // Columns from the lane's first to the end of the row or of the span.
+  i64 first;          // The lane's first vector.
+  i64 scale_index;    // The block's place among float32 scales.
+
+  __device__ __forceinline__ Part(i64 span, i64 spans_a_row, i64 width)
+      : lane(threadIdx.x % WARP), quarter(lane / BLOCK_LANES) {
+    const i64 row = span / spans_a_row, start = (span - row * spans_a_row) * SPAN;
+    const int offset = quarter * BLOCK + lane % BLOCK_LANES * V::size;
+    reach = int(lesser<i64>(width - start, SPAN)) - offset;
+    first = u64(row * width + start + offset) / V::size;
+    scale_index = row * ((width + BLOCK - 1) / BLOCK) + start / BLOCK + quarter;
+  }
+
+  __device__ __forceinline__ bool has(int n) const { return n * BLOCK_LANES * V::size < reach; }
+  __device__ __forceinline__ i64 vector(int n) const { return first + n * BLOCK_LANES; }
+};
+
+// Calls `body(part, span)` for this warp's spans. The size of a vector divides the rows' width.
+template <class Format, class Body>
+__device__ __forceinline__ void for_each_span(i64 num_rows, i64 width, i64 vector_width,
+                                              Body body) {
+  with_width<sizeof(typename Format::Stored)>(vector_width, [&](auto bytes) {
+    using V = Packed<Format, decltype(bytes)::bytes>;
+    const i64 spans_a_row = (width + SPAN - 1) / SPAN, spans = num_rows * spans_a_row;
+    for (i64 span = first_item() / WARP; span < spans; span += item_stride() / WARP) {
+      body(Part<V>(span, spans_a_row, width), span);
+    }
+  });
+}
+
+template <class V>
+__device__ __forceinline__ void quantize_part(Part<V> part, i64 span, const void* __restrict__ x,
+                                              void* __restrict__ q, u32* __restrict__ scales,
+                                              bool ue8m0) {
+  using Code = typename Part<V>::Code;
+  V values[Part<V>::depth] = {};
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    if (part.has(n)) values[n] = static_cast<const V*>(x)[part.vector(n)];
+  }
+
+  // As integers, magnitudes keep their order and NaN lies above infinity.
+  u32 largest = __float_as_uint(1e-4f);
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) {
+      largest = max(largest, __float_as_uint(float(values[n].get(i))) & MAGNITUDE);
+    }
+  }
+#pragma unroll
+  for (int n = BLOCK_LANES / 2; n; n /= 2) {
+    largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, n));
+  }
+  const bool finite = largest < INFINITE_BITS;
+  u32 scale = __float_as_uint(__uint_as_float(largest) / 448);
+  if (ue8m0) scale = (scale + 0x7fffff) & ~0x7fffffu;
+  if (!finite) scale = NAN_BITS;
+
+  // No quotient exceeds 448 by more than a float's last place, so none needs clamping.
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    Code codes = 0;
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) {
+      const float quotient = float(values[n].get(i)) / __uint_as_float(scale);
+      codes |= Code(Code(finite ? Float8::narrow(quotient) : Float8::nan) << 8 * i);
+    }
+    if (part.has(n)) static_cast<Code*>(q)[part.vector(n)] = codes;
+  }
+
+  if (part.lane % BLOCK_LANES) return;
+  if (ue8m0) reinterpret_cast<u8*>(scales + span)[part.quarter] = part.has(0) ? scale >> 23 : 0;
+  else if (part.has(0)) scales[part.scale_index] = scale;
+}
+
+template <class Format>
+__global__ void __launch_bounds__(FP8_THREADS)
+    quantize_fp8(const void* __restrict__ x, void* __restrict__ q, u32* __restrict__ scales,
+                 i64 ue8m0, i64 num_rows, i64 width, i64 vector_width) {
+  for_each_span<Format>(num_rows, width, vector_width, [&](auto part, i64 span) {
+    quantize_part(part, span, x, q, scales, ue8m0);
+  });
+}
+
+template <class Wide, class V>
+__device__ __forceinline__ void dequantize_part(Part<V> part, i64 span, void* __restrict__ x,
+                                                const void* __restrict__ q,
+                                                const u32* __restrict__ scales, bool ue8m0) {
+  using Code = typename Part<V>::Code;
+  if (!part.has(0)) return;
+  Code codes[Part<V>::depth] = {};
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    if (part.has(n)) codes[n] = static_cast<const Code*>(q)[part.vector(n)];
+  }
+  u32 scale = scales[ue8m0 ? span : part.scale_index];
+  if (ue8m0) {
+    // Byte 0 is 2^-127, which is subnormal.
+    const u32 exponent = scale >> 8 * part.quarter & 0xff;
+    scale = exponent == 0xff ? NAN_BITS : max(exponent << 23, 1u << 22);
+  }
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    Wide products[V::size];
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) {
+      products[i] = Wide(Float8::widen(u32(codes[n] >> 8 * i))) * Wide(__uint_as_float(scale));
+    }
+    V rounded;
+    rounded.set(products);
+    if (part.has(n)) static_cast<V*>(x)[part.vector(n)] = rounded;
+  }
+}
+
+template <class Format>
+__global__ void __launch_bounds__(FP8_THREADS)
+    dequantize_fp8(void* __restrict__ x, const void* __restrict__ q, const u32* __restrict__ scales,
+                   i64 ue8m0, i64 num_rows, i64 width, i64 vector_width) {
+  for_each_span<Format>(num_rows, width, vector_width, [&](auto part, i64 span) {
+    dequantize_part<typename Format::Wide>(part, span, x, q, scales, ue8m0);
+  });
+}
