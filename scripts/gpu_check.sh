@@ -90,7 +90,7 @@ absent = [name for name in sys.argv[1:] if importlib.util.find_spec(name) is Non
 print("needs " + ", ".join(absent) if absent else "")' "$@"
 }
 
-no_package=$(lacks numpy ml_dtypes numba mpi4py)
+no_package=$(lacks numpy ml_dtypes numba mpi4py tqdm)
 [[ -z $no_package ]] || die "moempi $no_package; install or bring (--wheels) what is missing"
 timeout 30 "$python" -c 'from mpi4py import MPI' 2>"$scratch/why" ||
     die "mpi4py finds no MPI; install or bring (--wheels) mpich: $(tail -n 1 "$scratch/why")"

@@ -25,6 +25,10 @@ trap 'rm -rf "$state"' EXIT
 host=$(hostname -s)
 export SLURM_CONF=$state/slurm.conf
 
+# MPICH names shared memory after the job id, and ids start from 1 each time. A file left by a
+# killed job would break a later one's MPI_Init.
+mount -t tmpfs shm /dev/shm
+
 ip link set lo up
 # With 127.0.0.1 alone, the resolver reports that the machine has no IPv4 and the daemons exit.
 ip address add 127.0.0.2/8 dev lo
