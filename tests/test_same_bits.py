@@ -48,7 +48,7 @@ def layer(put, x, ids, weights):
 )
 @pytest.mark.parametrize("width", [135, 136])
 @pytest.mark.parametrize("family", [capacity, permutation, gate, fp8, layer])
-def test_the_device_agrees_with_the_cpu(backend, family, width):
+def test_the_device_agrees_with_the_host(backend, family, width):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((TOKENS, width)).astype(ml_dtypes.bfloat16)
     ids = rng.random((TOKENS, EXPERTS)).argsort()[:, :K].astype(np.int32)
