@@ -56,5 +56,5 @@ def group(groups, backend, transport, monkeypatch):
         pretend(monkeypatch)
     key = backend.name, transport
     if key not in groups:
-        groups[key] = moempi.Group(transport=transport, timeout=120)
+        groups[key] = moempi.Group(transport=transport, timeout=90)
     return groups[key]

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from moempi.comm._link import FAILED, HEADER_WORDS, OK
 from moempi.comm._transport import Block, Transport, Wait
-from moempi.comm._verdict import is_shared, judge, make_report, shared
+from moempi.comm._verdict import judge, make_report, shared
 from moempi.devices._dtypes import HostArray
 from moempi.devices._interface import Device
 
@@ -63,10 +63,9 @@ class Call:
         trace: TracebackType | None,
     ) -> None:
         try:
-            if error is None or is_shared(error):
+            if error is None:
                 self._finish()
             elif self._open and isinstance(error, Exception) and self.link.failure is None:
-                self._finish()
                 raise self.fail(error) from error
         except BaseException as other:
             error = other
@@ -145,6 +144,7 @@ class Call:
 
     def reopen(self) -> None:
         """Go back to work that may fail, once all transfers have been waited for."""
+        self._finish()  # A later wait for the device must not depend on other ranks.
         self._open = True
 
     def post(self, sends: Sequence[Block], receives: Sequence[Block]) -> Wait:

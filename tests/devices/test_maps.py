@@ -101,6 +101,7 @@ def test_places_garbage_in_bounds(rig, rng, by_turn):
         dense=dense,
     )
     possible = np.append(starts[routes.expert % 6] + routes.position, -1)
+    possible = possible[(possible >= -1) & (possible <= MAX_ROWS)]
     assert np.isin(rig.get(row_weights), (0, 1)).all()
     assert np.isin(rig.get(rows), possible).all()
     assert np.isin(rig.get(dense), possible).all()

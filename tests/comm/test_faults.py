@@ -1,0 +1,390 @@
+"""Faults that end a group or a job, each in a job of its own under a time limit."""
+
+import os
+import re
+import textwrap
+
+import pytest
+
+from tests.jobs import describe, run_job
+
+pytestmark = pytest.mark.job
+
+PRELUDE = """
+import os, signal, sys, threading, time
+import numpy as np
+import moempi
+from mpi4py import MPI
+
+rank = MPI.COMM_WORLD.rank
+
+def say(text):
+    os.write(1, f"[{rank}] {text}\\n".encode())
+
+def attempt(call, *args):
+    try:
+        call(*args)
+        say("returned")
+    except BaseException as error:
+        say(f"{type(error).__name__}: {error}")
+
+def layer(transport, timeout, emulated=False):
+    '''A group, and a step that has run once, so that nothing is left to compile or set up.'''
+    put = np.asarray
+    if emulated:
+        import pytest
+        from tests.emulator.backend import Emulated
+        from tests.ranks import pretend
+        pretend(pytest.MonkeyPatch())
+        put = Emulated().put
+    group = moempi.Group(transport=transport)
+    ep = moempi.ExpertParallel(group.size, group)
+    ids = np.tile(np.arange(group.size), (64, 1))
+    arrays = put(np.ones((64, 4096), "f4")), put(ids), put(np.ones(ids.shape, "f4"))
+    def step():
+        batch = ep.dispatch(*arrays)
+        return ep.combine(batch.x, batch.handle)
+    step()
+    MPI.COMM_WORLD.Barrier()
+    group._context.link.timeout = timeout
+    return group, step
+
+def before_moving(action):
+    '''Run an action after this rank's next commit, when the others count on its rows.'''
+    from moempi.comm._call import Call
+    real = Call.commit
+    def commit(call):
+        real(call)
+        Call.commit = real
+        action()
+    Call.commit = commit
+"""
+
+ROUTES = [
+    ("shm", False),
+    pytest.param("mpi", False, marks=pytest.mark.long),
+    ("mpi", True),
+    pytest.param("cuda-mpi", True, marks=pytest.mark.long),
+    ("nccl", True),
+]
+
+
+def job(body, ranks, **options):
+    return run_job(PRELUDE + textwrap.dedent(body), ranks, **options)
+
+
+def said(result, rank):
+    return re.findall(rf"^\[{rank}\] (.*)$", result.stdout, re.MULTILINE)
+
+
+def check(result, lines, *, succeeds):
+    """Each listed rank said things that match these patterns, in order."""
+    for rank, patterns in lines.items():
+        spoken = said(result, rank)
+        assert len(spoken) == len(patterns), describe(result)
+        for line, pattern in zip(spoken, patterns, strict=True):
+            assert re.match(pattern, line), describe(result)
+    assert (result.returncode == 0) == succeeds, describe(result)
+
+
+def test_a_timeout_names_the_missing_ranks_and_ends_the_group():
+    result = job(
+        """
+        group, step = layer("auto", 1)
+        if rank not in (2, 5):
+            attempt(step)
+            attempt(moempi.all_gather, np.ones(1), group)
+        group.close() if rank not in (2, 5) else None
+        say(moempi.all_gather(np.array(1)).sum())
+        """,
+        6,
+    )
+    waited = [
+        "TimeoutError: dispatch timed out after 1 s waiting for ranks 2, 5[.]",
+        "RuntimeError: all_gather: this group cannot be used, since dispatch timed out",
+        "6",
+    ]
+    check(result, {0: waited, 1: waited, 2: ["6"], 4: waited}, succeeds=True)
+
+
+def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
+    result = job(
+        """
+        group, step = layer("auto", 20)
+        time.sleep(rank)
+        attempt(step)
+        group._context.link.timeout = 1 if rank == 0 else 20
+        attempt(step) if rank == 0 else None
+        MPI.COMM_WORLD.Barrier()
+        attempt(step) if rank == 1 else None
+        """,
+        2,
+    )
+    early = ["returned", "TimeoutError: dispatch timed out after 1 s waiting for rank 1[.]"]
+    late = ["returned", "TimeoutError: dispatch cannot go on, since rank 0 timed out"]
+    check(result, {0: early, 1: late}, succeeds=True)
+
+
+def test_every_other_kind_of_wait_is_bounded():
+    result = job(
+        """
+        groups = [moempi.Group(timeout=30) for _ in range(5)]
+        spare = MPI.COMM_WORLD.Dup()
+        if rank == 0:
+            for group in groups:
+                group._context.link.timeout = 0.3
+            attempt(moempi.partial_send, np.ones(2), 1, 1, 0, groups[0])
+            attempt(moempi.partial_recv, np.ones(2), 1, 1, 0, groups[1])
+            attempt(moempi.ExpertParallel, 4, groups[2])
+            attempt(moempi.exchange_counts, None, groups[3])
+            attempt(groups[4].close)
+            attempt(lambda: moempi.Group(spare, timeout=0.3))
+        MPI.COMM_WORLD.Barrier()
+        if rank == 1:  # Some MPIs cannot finalise with a collective left open.
+            attempt(lambda: moempi.Group(spare, timeout=0.3))
+        MPI.COMM_WORLD.Ibarrier().Wait()
+        """,
+        2,
+    )
+    names = ["partial_send", "partial_recv", "ExpertParallel", "exchange_counts", "close", "Group"]
+    lines = [f"TimeoutError: {name} timed out after 0.3 s waiting for rank 1" for name in names]
+    check(result, {0: lines}, succeeds=True)
+
+
+@pytest.mark.parametrize(("transport", "emulated"), ROUTES)
+def test_a_rank_that_hangs_in_mid_exchange_and_the_job_still_ends(transport, emulated):
+    result = job(
+        f"""
+        from moempi.comm import _ending
+        _ending.EXIT_GRACE = 2
+        group, step = layer({transport!r}, 1, {emulated})
+        if rank == 1:
+            before_moving(lambda: time.sleep(600))
+        attempt(step)
+        attempt(step)
+        """,
+        2,
+    )
+    lines = ["TimeoutError: dispatch timed out .* for rank 1", "RuntimeError: .* cannot be used"]
+    check(result, {0: lines}, succeeds=False)
+    assert "an alarm ends this rank" in result.stderr
+
+
+def test_buffers_stay_alive_for_a_message_that_comes_after_the_timeout():
+    result = job(
+        """
+        import gc, weakref
+        from moempi.devices.cpu._pool import POOL
+        group = moempi.Group(transport="mpi")
+        x = np.full(1 << 20, 7)
+        moempi.all_gather(x, group)
+        moempi.release_memory()
+        group._context.link.timeout = 1 if rank == 0 else 3
+        if rank == 1:
+            before_moving(MPI.COMM_WORLD.Barrier)
+        attempt(moempi.all_gather, x, group)
+        if rank == 0:
+            sent = weakref.ref(x)
+            del x
+            gc.collect()
+            say(f"{POOL.idle_bytes()} bytes recycled, input alive: {sent() is not None}")
+            MPI.COMM_WORLD.Barrier()
+        MPI.COMM_WORLD.Barrier()
+        """,
+        2,
+    )
+    check(result, {0: ["TimeoutError", "0 bytes recycled, input alive: True"]}, succeeds=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "line"),
+    [
+        ("async_error=2", "RuntimeError: NCCL failed in dispatch on rank .: NCCL_ERROR_SYSTEM"),
+        ("stall=True", "TimeoutError: dispatch timed out"),
+    ],
+)
+def test_nccl_is_aborted_on_an_asynchronous_error_or_a_stall(fault, line):
+    result = job(
+        f"""
+        from tests.emulator import nccl
+        group, step = layer("nccl", 2, True)
+        with nccl.inject({fault}):
+            attempt(step)
+        say(nccl.calls["abort"])
+        """,
+        2,
+    )
+    check(result, {0: [line, "1"]}, succeeds=True)
+
+
+def test_the_watchdog_aborts_a_blocked_nccl_group():
+    result = job(
+        """
+        from tests.emulator import nccl
+        group, step = layer("nccl", 1, True)
+        real = nccl.groupEnd
+        def blocked():
+            while not nccl.calls["abort"]:
+                time.sleep(0.05)
+            nccl._group.transfers.clear()
+            real()
+        nccl.groupEnd = blocked
+        attempt(step)
+        """,
+        2,
+    )
+    check(result, {0: ["TimeoutError: dispatch timed out .* for rank 1"]}, succeeds=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "where"),
+    [
+        (
+            """
+            group = moempi.Group(timeout=2)
+            if rank == 1:
+                group._context.node = lambda: time.sleep(600)
+            moempi.ExpertParallel(2, group)
+            """,
+            "MPI_Comm_split_type",
+        ),
+        pytest.param(
+            """
+            from tests.emulator import nccl
+            os.environ["MOEMPI_TIMEOUT"] = "15"
+            with nccl.inject(block_init=True):
+                layer("nccl", 2, True)
+            """,
+            "NCCL's set-up",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["mpi", "nccl"],
+)
+def test_the_watchdog_ends_a_job_that_blocks_in_set_up(body, where):
+    result = job(body, 2)
+    assert result.returncode != 0
+    assert re.search(f"was stuck for .* in {where}", result.stderr), describe(result)
+
+
+def test_ctrl_c_works_during_a_wait():
+    result = job(
+        """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        group, step = layer("auto", 100)
+        if rank == 0:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            attempt(step)
+        MPI.COMM_WORLD.Barrier()
+        attempt(step)
+        """,
+        2,
+    )
+    first = ["KeyboardInterrupt", "RuntimeError: .* cut short by KeyboardInterrupt"]
+    check(result, {0: first, 1: ["RuntimeError: .* rank 0 left the group"]}, succeeds=True)
+
+
+def test_an_uncaught_exception_ends_the_job_and_earlier_hooks_still_run():
+    result = job(
+        """
+        def hook(*details):
+            say("my hook ran")
+            sys.__excepthook__(*details)
+        sys.excepthook = hook
+        with moempi.Group():
+            if rank == 1:
+                raise KeyError("the real cause")
+            time.sleep(600)
+        """,
+        3,
+    )
+    check(result, {1: ["my hook ran"]}, succeeds=False)
+    assert re.search(r"Traceback(.|\n)*KeyError: 'the real cause'", result.stderr)
+
+
+def test_without_abort_on_error_the_hook_is_left_alone():
+    body = "moempi.Group(abort_on_error=False); say(sys.excepthook is sys.__excepthook__)"
+    check(job(body, 2), {0: ["True"], 1: ["True"]}, succeeds=True)
+
+
+def test_a_rank_that_leaves_on_a_handled_error_does_not_keep_the_others_waiting():
+    result = job(
+        """
+        def work(go_on):
+            with moempi.Group(timeout=100) as group:
+                1 / (1 - rank)
+                go_on and moempi.all_gather(np.ones(1), group)
+        attempt(work, True)
+        attempt(work, False)
+        """,
+        2,
+    )
+    lines = {0: ["RuntimeError: .* rank 1 left", "returned"], 1: ["ZeroDivisionError"] * 2}
+    check(result, lines, succeeds=True)
+
+
+@pytest.mark.parametrize(("transport", "emulated"), ROUTES)
+def test_a_rank_killed_in_mid_exchange_ends_the_job_and_leaves_no_window(transport, emulated):
+    result = job(
+        f"""
+        group, step = layer({transport!r}, 10, {emulated})
+        for part in getattr(group._context._window, "_parts", {{}}).values():
+            for line in open("/proc/self/maps"):
+                low, high = (int(end, 16) for end in line.split()[0].split("-"))
+                if low <= part.ctypes.data < high:
+                    say(line.split()[5])
+        MPI.COMM_WORLD.Barrier()
+        if rank == 1:
+            before_moving(lambda: os.kill(os.getpid(), signal.SIGKILL))
+        step()
+        say("wrongly finished")
+        """,
+        3,
+    )
+    assert result.returncode != 0
+    assert "wrongly finished" not in result.stdout
+    files = said(result, 0)
+    assert len(files) == (3 if transport == "shm" else 0), describe(result)
+    assert not any(os.path.exists(name) for name in files)
+
+
+def test_threads_are_refused_where_mpi_does_not_allow_them():
+    result = job(
+        """
+        group = moempi.Group()
+        thread = threading.Thread(target=attempt, args=(moempi.all_gather, np.ones(1), group))
+        thread.start()
+        thread.join()
+        """,
+        1,
+        env={"MPI4PY_RC_THREAD_LEVEL": "funneled"},
+    )
+    check(result, {0: ["RuntimeError: .* main thread only"]}, succeeds=True)
+
+
+def test_a_wrong_launcher_is_refused_unless_a_communicator_is_passed():
+    result = job(
+        """
+        attempt(moempi.Group)
+        attempt(moempi.all_gather, np.ones(1))
+        attempt(moempi.all_gather, np.ones(1), MPI.COMM_WORLD)
+        os.environ["SLURM_NTASKS"] = os.environ.pop("SLURM_STEP_NUM_TASKS")
+        attempt(moempi.Group)
+        """,
+        None,
+        env={"SLURM_STEP_NUM_TASKS": 4},
+    )
+    refused = "RuntimeError: the launcher started 4 tasks .* `srun --mpi=pmi[2x]`"
+    check(result, {0: [refused, refused, "returned", "returned"]}, succeeds=True)
+
+
+def test_a_missing_mpi_library_says_what_to_install():
+    program = "import moempi; moempi.Group()"
+    result = run_job(program, None, env={"MPI4PY_LIBMPI": "libno-such-mpi.so"})
+    assert result.returncode == 1
+    assert "pip install mpich" in result.stderr
+
+
+def test_a_normal_job_exits_quietly_with_its_groups_open():
+    result = job('layer("auto", 60); moempi.all_gather(np.ones(1))', 2)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
