@@ -17,10 +17,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from moempi import moe_permute
 from moempi.devices._dtypes import BFLOAT16
 from moempi.devices._lookup import device_of
 from moempi.devices.cuda import _cupy, _nvrtc
 from moempi.devices.cuda._array import DeviceArray
+from moempi.devices.cuda._device import CudaDevice
 from moempi.devices.cuda._runtime import COMPILE_OPTIONS
 from tests.backends import missing
 
@@ -53,11 +55,12 @@ class Driver:
 
     def __init__(self, cupy, monkeypatch):
         self.current, self.calls, self.uuid = 0, [], bytes(range(1, 17))
-        self.cupy = cupy
+        self.cupy, self.capturing, self.event_status = cupy, False, 0
+        self.streams = [cupy.cuda.stream._BaseStream(100 + gpu, gpu) for gpu in range(2)]
         cuda, api = cupy.cuda, cupy.cuda.runtime
         monkeypatch.setattr(api, "getDevice", lambda: self.current)
         monkeypatch.setattr(cuda, "Device", self._device_class(cuda.Device))
-        event = SimpleNamespace(record=self._method(cuda.Event.record))
+        event = SimpleNamespace(ptr=5, record=self._method(cuda.Event.record))
         module = SimpleNamespace(get_function=self._method(cupy.RawModule.get_function, self._load))
         pool = SimpleNamespace(free_all_blocks=self._method(cuda.MemoryPool.free_all_blocks))
         pinned = SimpleNamespace(
@@ -67,11 +70,13 @@ class Driver:
             (api, "memcpyAsync", None),
             (api, "memsetAsync", None),
             (api, "streamSynchronize", None),
+            (api, "streamIsCapturing", lambda stream: self.capturing),
+            (api, "eventQuery", lambda event: self.event_status),
             (api, "getDeviceProperties", lambda device: {"uuid": self.uuid}),
             (api, "deviceGetPCIBusId", lambda device: f"0000:0{device}:00.0"),
             (cuda, "alloc", self.memory),
             (cuda, "alloc_pinned_memory", self._pinned),
-            (cuda, "get_current_stream", lambda device_id: SimpleNamespace(ptr=100 + device_id)),
+            (cuda, "get_current_stream", lambda device_id: self.streams[device_id]),
             (cuda, "Event", lambda **flags: event),
             (cupy, "RawModule", lambda path: module),
             (cupy, "get_default_memory_pool", lambda: pool),
@@ -184,7 +189,64 @@ def test_cupy_takes_our_arguments_and_stream(cupy):
         launch(arguments, stream=_cupy._Stream(0))
     with pytest.raises(AttributeError, match="ptr"):
         launch(arguments, stream=0)
-    assert isinstance(inspect.getattr_static(cuda.Event, "done"), property)
+
+
+def test_an_event_tells_a_fault_from_unfinished_work(cupy, driver, runtime):
+    error, event = cupy.cuda.runtime.CUDARuntimeError, runtime.record()
+    assert event.done
+    assert driver.named("eventQuery") == [(0, {"event": 5})]
+    driver.event_status = _cupy._NOT_READY
+    assert "cudaErrorNotReady" in str(error(driver.event_status))
+    assert not event.done
+    driver.event_status = 700
+    with pytest.raises(error, match="cudaErrorIllegalAddress"):
+        _ = event.done
+
+
+def test_a_graph_holds_the_memory_that_its_replays_use(driver, runtime):
+    device, stream = CudaDevice(runtime), driver.streams[1]
+    assert stream._graph_host_funcargs is None
+    device.upload(np.arange(3))
+    driver.calls.clear()
+    driver.capturing, stream._graph_host_funcargs = True, []
+    buffer = device.upload(np.arange(3))
+    memory, staging = stream._graph_host_funcargs
+    assert memory is buffer.owner
+    assert staging.view(np.int64).tolist() == [0, 1, 2]
+    assert driver.named("eventQuery") == driver.named("record") == []
+    del staging
+    stream._graph_host_funcargs = None
+    assert driver.last_pinned() is None
+    driver.capturing = False
+    device.release_memory()
+
+
+def test_another_librarys_graph_holds_its_memory_for_good(driver):
+    runtime = OtherStream(1)
+    assert not runtime.hold_for_graph(runtime.pinned(8))
+    assert driver.last_pinned() is None
+    driver.capturing, driver.streams[1]._graph_host_funcargs = True, []
+    assert runtime.hold_for_graph(runtime.pinned(8))
+    driver.streams[1]._graph_host_funcargs = None
+    assert driver.last_pinned() is not None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_a_replay_leaves_later_arrays_alone(backend):
+    cupy, ids = backend.cupy, np.arange(16, dtype=np.int32).reshape(8, 2) % 4
+    x, weights = np.ones((8, 4), np.float32), np.ones((8, 2), np.float32)
+    arguments = backend.put(x), None, backend.put(ids), backend.put(weights), 4
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        moe_permute(*arguments, override_buffer_size=20, check=False)
+        stream.begin_capture()
+        tokens = moe_permute(*arguments, override_buffer_size=20, check=False).tokens
+        graph = stream.end_capture()
+        later = [cupy.full(128, 77, np.int32) for _ in range(16)]
+        graph.launch(stream)
+        assert all((array.get() == 77).all() for array in later)
+        assert tokens.get()[:, 0].tolist() == [1] * 16 + [0] * 4
 
 
 def test_compiling_through_cupy_would_flush_subnormals(cupy):

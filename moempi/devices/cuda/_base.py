@@ -80,11 +80,13 @@ class CudaBase(Device):
     def upload(self, values: HostArray) -> DeviceArray:
         buffer = self.empty(values.shape, values.dtype)
         if values.nbytes:
-            self._drop_finished_uploads()
             staging = self.runtime.pinned(values.nbytes)
             staging[:] = values.reshape(-1).view(np.uint8)
             self.runtime.copy(buffer.address, staging.ctypes.data, values.nbytes)
-            self._uploads.append((self.runtime.record(), staging))
+            # Each replay copies again, and events cannot be queried in or after a capture.
+            if not self.runtime.hold_for_graph(staging):
+                self._drop_finished_uploads()
+                self._uploads.append((self.runtime.record(), staging))
         return buffer
 
     def download(self, buffer: DeviceArray) -> HostArray:

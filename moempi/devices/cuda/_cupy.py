@@ -17,6 +17,10 @@ from moempi.devices.cuda._runtime import Dim, Event, Kernel, Runtime
 
 _OUT_OF_MEMORY = 2
 """cudaErrorMemoryAllocation, which CuPy does not export."""
+_NOT_READY = 600
+"""cudaErrorNotReady, likewise."""
+_LEGACY_STREAMS = (0, 1)
+"""The default stream's two handles. It cannot be captured."""
 
 _devices: dict[int, CudaDevice] = {}
 
@@ -25,6 +29,20 @@ class _Stream(NamedTuple):
     """All that CuPy's launches and events read of a stream."""
 
     ptr: int
+
+
+class _Event(NamedTuple):
+    """CuPy's own ``done`` takes every error for "not yet", so a GPU fault would pass for a hang."""
+
+    api: Any
+    event: Any
+
+    @property
+    def done(self) -> bool:
+        status: int = self.api.eventQuery(self.event.ptr)
+        if status not in (0, _NOT_READY):
+            raise self.api.CUDARuntimeError(status)
+        return status == 0
 
 
 class CupyRuntime(Runtime):
@@ -38,12 +56,15 @@ class CupyRuntime(Runtime):
         self.index = index
         self._cupy = cupy
         self._api = cupy.cuda.runtime
+        self._held_for_good: list[object] = []
 
     def describe(self, array: Array) -> tuple[int, Shape, Shape, DType]:
         return array.data.ptr, array.shape, array.strides, array.dtype
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         memory = self._allocate(self._cupy.cuda.alloc, nbytes)
+        # CuPy's pool knows nothing of graphs, and would hand out memory that a replay writes to.
+        self.hold_for_graph(memory)
         return memory.ptr, memory
 
     def wrap(self, buffer: DeviceArray) -> Array:
@@ -56,6 +77,16 @@ class CupyRuntime(Runtime):
         return np.frombuffer(
             self._allocate(self._cupy.cuda.alloc_pinned_memory, nbytes), UINT8, nbytes
         )
+
+    def hold_for_graph(self, owner: object) -> bool:
+        stream = self.stream()
+        if stream in _LEGACY_STREAMS or not self._call(self._api.streamIsCapturing, stream):
+            return False
+        # CuPy passes this private list on to the graph. Other libraries' captures have no such end.
+        current = self._cupy.cuda.get_current_stream(self.index)
+        held = getattr(current, "_graph_host_funcargs", None) if current.ptr == stream else None
+        (self._held_for_good if held is None else held).append(owner)
+        return True
 
     def kernel(self, source: str, name: str) -> Kernel:
         with self.activate():
@@ -80,11 +111,10 @@ class CupyRuntime(Runtime):
         self._call(self._api.memsetAsync, out, byte, nbytes, self.stream())
 
     def record(self) -> Event:
-        event: Event
         with self.activate():
-            event = made = self._cupy.cuda.Event(disable_timing=True)
-            made.record(_Stream(self.stream()))
-        return event
+            event = self._cupy.cuda.Event(disable_timing=True)
+            event.record(_Stream(self.stream()))
+        return _Event(self._api, event)
 
     def synchronize(self) -> None:
         self._call(self._api.streamSynchronize, self.stream())

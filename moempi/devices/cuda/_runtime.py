@@ -38,7 +38,7 @@ class Event(Protocol):
 
     @property
     def done(self) -> bool:
-        """Whether all work before the point has finished. Never blocks."""
+        """Whether all work before the point has finished. Never blocks; raises if it failed."""
 
 
 class Runtime(ABC):
@@ -71,6 +71,10 @@ class Runtime(ABC):
     @abstractmethod
     def pinned(self, nbytes: int) -> HostArray:
         """New page-locked host memory, as uint8. Keep it until the copies that use it finish."""
+
+    def hold_for_graph(self, owner: object) -> bool:
+        """Whether the stream is being captured. If so, ``owner`` now lives as long as the graph."""
+        return False
 
     @abstractmethod
     def kernel(self, source: str, name: str) -> Kernel:
