@@ -28,10 +28,10 @@ COLUMNS: Columns = {
 }
 
 
-def watch(problem: Problem, steps: int) -> list[Row]:
+def watch(problem: Problem, group: moempi.Group, steps: int) -> list[Row]:
     """The fullest rank's memory after each step, summed up for each tenth of the steps."""
     rig, workload = problem.rig, problem.workload
-    ep = moempi.ExpertParallel(workload.experts, rig.group)
+    ep = moempi.ExpertParallel(workload.experts, group)
     sizes = np.random.default_rng([4, rig.rank]).integers(workload.tokens + 1, size=steps)
     held = np.zeros(steps, np.int64)
     with rig.progress(steps) as bar:
@@ -39,7 +39,7 @@ def watch(problem: Problem, steps: int) -> list[Row]:
             batch = ep.dispatch(problem.x[:size], problem.ids[:size], problem.weights[:size])
             ep.combine(batch.x, batch.handle)
             del batch
-            held[step] = rig.clock.held_bytes()
+            held[step] = rig.clock.held_bytes() or 0
             bar.update()
     periods = np.array_split(rig.gather(held).max(axis=0), min(PERIODS, steps))
     return [
@@ -62,10 +62,12 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
         rig.check_memory(workload, copies=4)
         problem = Problem(rig, workload)
         # This also loads the kernels, which would otherwise look like growth.
-        case = round_trip(problem, rig.group)
-        rig.verify("round_trip", case.check, case.run())
+        with moempi.Group(transport=rig.transport) as group:
+            case = round_trip(problem, group)
+            rig.verify("round_trip", case.check, case.run())
         moempi.release_memory()
-        rows += watch(problem, args.steps)
+        with moempi.Group(transport=rig.transport) as group:
+            rows += watch(problem, group, args.steps)
     run = rig.describe(sweep)
     if rig.rank == 0:
         print(report(run, rows, COLUMNS, (), args.json))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import ml_dtypes
+import numpy as np
 
 from moempi.cli.bench._clock import Task
 from moempi.cli.bench._workload import Workload
@@ -28,4 +28,4 @@ class Contest(NamedTuple):
 
 def rounding(workload: Workload) -> float:
     """How far off a sum may be when its weights and each of its steps have the rows' dtype."""
-    return (workload.topk + 1) * float(ml_dtypes.finfo(workload.dtype).eps) / 2
+    return (workload.topk + 1) * float(np.spacing(np.ones((), workload.dtype))) / 2

@@ -84,7 +84,7 @@ class Tensors(contextlib.ExitStack):
 
     def put(self, array: HostArray) -> Any:
         """A tensor on the run's device. A contiguous, writable host array is not copied."""
-        torch, array = self.torch, np.require(array, requirements="CW")
+        torch, array = self.torch, np.require(array, requirements=["C", "W"])
         if array.dtype == BFLOAT16:
             tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:

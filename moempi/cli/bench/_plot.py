@@ -60,6 +60,8 @@ def _bars(figure: Any, rows: Sequence[Row], swept: Sequence[str]) -> None:
 
 
 def _curves(figure: Any, rows: Sequence[Row], size: str) -> None:
+    from matplotlib.ticker import LogLocator, NullFormatter
+
     figure.set_size_inches(11, 4.8)
     times, ratios = figure.subplots(1, 2)
     for index, name in enumerate(dict.fromkeys(row["name"] for row in rows)):
@@ -73,6 +75,8 @@ def _curves(figure: Any, rows: Sequence[Row], size: str) -> None:
         axes.set(xscale="log", yscale="log", xlabel=size, ylabel=label)
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)

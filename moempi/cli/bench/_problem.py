@@ -19,17 +19,17 @@ _CHUNK = 1 << 17
 def make_routing(workload: Workload, rank: int) -> tuple[HostArray, HostArray]:
     """One rank's ``[T, K]`` int32 ids and float32 weights."""
     tokens, _, experts, topk, _, skew = workload
+    rng = np.random.default_rng([1, rank])
     if skew is None:
-        shipped = load_routing(None)
-        mine = np.arange(rank * tokens, (rank + 1) * tokens) % len(shipped.topk_idx)
-        ids, weights = shipped.topk_idx[mine], shipped.topk_weights[mine]
+        shipped = load_routing(None).topk_idx
+        ids = shipped[np.arange(rank * tokens, (rank + 1) * tokens) % len(shipped)]
     else:
         place = 1 + np.random.default_rng(0).permutation(experts)
-        rng = np.random.default_rng([1, rank])
         # The best k under Gumbel noise are a weighted draw without replacement.
         cost = skew * np.log(place) - rng.gumbel(size=(tokens, experts))
         ids = np.argpartition(cost, topk - 1, axis=1)[:, :topk]
-        weights = rng.uniform(0.1, 1, ids.shape)
+    # With weights that add up to 1, a sum would be its token again, and a check would miss much.
+    weights = rng.uniform(0.1, 1, ids.shape)
     return ids.astype(np.int32, order="C"), weights.astype(np.float32, order="C")
 
 

@@ -25,7 +25,6 @@ from moempi.devices.cpu._threads import thread_count
 
 SAMPLE_SECONDS = 0.02
 """Shorter calls are repeated until a sample takes about this long."""
-_WARM_UP = 2
 
 
 class WrongResultError(Exception):
@@ -117,8 +116,8 @@ class Rig:
         singly = traffic is not None and traffic < self.clock.cache_bytes
         calls = {}
         for name, task in tasks.items():
-            quickest = min(self._sample(task, 1) for _ in range(_WARM_UP))
-            wanted = 1 if singly else int(SAMPLE_SECONDS / max(quickest, 1e-6))
+            seconds = self._sample(task, 1)
+            wanted = 1 if singly else int(SAMPLE_SECONDS / max(seconds, 1e-6))
             calls[name] = max(1, int(self.gather(wanted).min()))
         samples: dict[str, list[float]] = {name: [] for name in tasks}
         order = np.random.default_rng(0)
@@ -129,8 +128,9 @@ class Rig:
         return {name: summarise(self.gather(samples[name]), calls[name]) for name in tasks}
 
     def _sample(self, task: Task, calls: int) -> float:
-        if calls > 1:
-            task()  # So that the sample does not depend on what ran before it.
+        # A sample must not depend on what ran before it. That goes beyond the caches: in a virtual
+        # machine, pages that have long been free can cost 20 times as much to touch.
+        task()
         self.clock.prepare()
         self.gather(0)
         return self.clock.seconds(task, calls)
