@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from moempi.cli._job import CommandError, share
+from moempi.cli._job import fail, share
 from moempi.comm._group import Group, context_of
 from moempi.comm._select import select_device
-from moempi.comm._verdict import name_ranks, shared
+from moempi.comm._verdict import name_ranks
 from moempi.devices._dtypes import HostArray
 from moempi.devices._interface import Array
 from moempi.devices._lookup import host_device
@@ -67,7 +67,7 @@ def choose_arrays(device: str, group: Group) -> Arrays:
         return GpuArrays(select_device(group))
     if device == "gpu":
         message = f"--device gpu: CuPy finds no GPU on {name_ranks(lacking)}"
-        raise shared(CommandError(f"{message}; `moempi doctor` says why"))
+        fail(group, f"{message}; `moempi doctor` says why")
     arrays = Arrays()
     if len(lacking) < group.size:
         arrays.description += f" (no GPU on {name_ranks(lacking)})"

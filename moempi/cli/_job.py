@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from moempi.comm._group import Group, context_of
 from moempi.comm._library import load_mpi
@@ -24,7 +24,7 @@ _LINGER = 2.0
 
 
 class CommandError(Exception):
-    """A problem for the user to fix, shown as one line. Raise it on all ranks, or ``together``."""
+    """A problem for the user to fix, shown as one line. With a group, raise it ``together``."""
 
 
 class NoLibraryError(CommandError):
@@ -119,6 +119,13 @@ def share(group: Group, value: Any) -> list[Any]:
         return list(call.link.share(value).values())
 
 
+def fail(group: Group, message: str) -> NoReturn:
+    """Raise on all ranks, and in a call, so that the group knows that it can still be closed."""
+    with context_of(group).call("fail") as call:
+        call.agree(last=True)
+        raise shared(CommandError(message))
+
+
 @contextlib.contextmanager
 def together(group: Group) -> Iterator[None]:
     """Run a block with no collective in it. If it fails on any rank, it raises on all."""
@@ -132,4 +139,4 @@ def together(group: Group) -> Iterator[None]:
     if first is not None:
         ranks = [rank for rank, it in enumerate(problems) if it == first]
         where = "" if len(ranks) == group.size else f"{name_ranks(ranks)}: "
-        raise shared(CommandError(where + first))
+        fail(group, where + first)

@@ -11,6 +11,7 @@ from moempi.cli import _arrays
 from moempi.cli._main import main
 from moempi.cli.run._layer import Experts
 from moempi.comm import _library, _nccl
+from moempi.comm._context import Context
 from moempi.devices.cuda import _cupy
 
 WORLD = MPI.COMM_WORLD
@@ -31,6 +32,8 @@ def command(capsys, monkeypatch):
     """Runs a command, shows that only rank 0 printed, and gives every rank what it printed."""
     for name in ("MOEMPI_TRANSPORT", "MOEMPI_TIMEOUT"):
         monkeypatch.delenv(name, raising=False)
+    # A command that fails must still close its group, or messages are left in flight.
+    monkeypatch.setattr(Context, "abandon", lambda self, reason: pytest.fail(reason))
 
     def run(*words):
         status = main([str(word) for word in words])

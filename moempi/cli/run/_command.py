@@ -81,7 +81,8 @@ def execute(args: argparse.Namespace) -> int:
             "transport": transport_used(group, arrays, layer.x.nbytes),
         }
         if group.rank == 0:
-            print(json.dumps(summary) if args.json else render(summary, problem, outcomes))
+            text = json.dumps(summary) if args.json else render(summary, problem, outcomes)
+            print(text, flush=True)
         with together(group):
             if outcomes[group.rank].fault:
                 raise CommandError(f"the check failed: {outcomes[group.rank].fault}")
