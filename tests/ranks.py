@@ -39,6 +39,7 @@ def pretend(monkeypatch, *, nccl=True, cuda_aware=True):
 
     monkeypatch.setattr(_nccl, "load_nccl", lambda: stand_in if nccl else None)
     monkeypatch.setattr(_library, "is_cuda_aware", lambda: cuda_aware)
+    monkeypatch.setattr(_library, "checks_cuda_at_run_time", lambda: True)
 
 
 @pytest.fixture(scope="package")

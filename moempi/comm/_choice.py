@@ -18,6 +18,7 @@ class Facts(TypedDict):
 
     nccl: bool
     cuda_aware: bool
+    cuda_checked: bool
     gpu: str
 
 
@@ -25,6 +26,7 @@ def local_facts(runtime: Runtime, requested: str) -> Facts:
     return Facts(
         nccl=requested in ("auto", "nccl") and _nccl.load_nccl() is not None,
         cuda_aware=_library.is_cuda_aware(),
+        cuda_checked=_library.checks_cuda_at_run_time(),
         # NCCL takes ranks with different host ids to be on different machines.
         gpu=f"{runtime.identity()} {os.environ.get('NCCL_HOSTID', '')}".strip(),
     )
@@ -61,7 +63,10 @@ def obstacle(name: str, facts: Mapping[int, Facts]) -> str | None:
 def candidates(requested: str, facts: Mapping[int, Facts]) -> list[str]:
     """The device transports to try, best first. Raises if the one asked for cannot be used."""
     if requested == "auto":
-        return [name for name in ("nccl", "cuda-mpi", "mpi") if not obstacle(name, facts)]
+        safe = (
+            ["nccl", "cuda-mpi"] if all(it["cuda_checked"] for it in facts.values()) else ["nccl"]
+        )
+        return [*(name for name in safe if len(facts) > 1 and not obstacle(name, facts)), "mpi"]
     problem = obstacle(requested, facts)
     if problem:
         raise shared(RuntimeError(f"transport {requested!r} is not available: {problem}"))
@@ -90,7 +95,9 @@ def _set_up(
     link: Link, runtime: Runtime, name: str, members: Sequence[int], made: dict[str, Transport]
 ) -> Transport | Exception:
     """The transport, or on every member the error that one of them met."""
-    if name == "cuda-mpi":
+    if name == "cuda-mpi" or (
+        name == "mpi" and link.size == 1
+    ):  # Alone, there is nothing to stage.
         return made.setdefault(name, CudaMpiTransport(link))
     unique_id, problem = "", None
     try:

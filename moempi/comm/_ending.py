@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import NoReturn
 
@@ -25,7 +25,7 @@ def abort_job(message: str) -> NoReturn:
         print(f"moempi: {message}", file=sys.stderr, flush=True)
     time.sleep(0.2)  # Launchers drop the output that they have not forwarded yet.
     if not MPI.Is_finalized():
-        signal.alarm(EXIT_GRACE)
+        signal.alarm(EXIT_GRACE)  # In case aborting blocks too.
         MPI.COMM_WORLD.Abort(1)
     os._exit(1)
 
@@ -68,48 +68,39 @@ def bound_exit() -> None:
 
 
 class _Watchdog:
-    """Runs an action when a deadline passes. Its thread lives only while there are deadlines."""
+    """Ends the job when a deadline passes. Its thread lives only while there are deadlines."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._alarms: dict[object, tuple[float, Callable[[], object]]] = {}
+        self._deadlines: dict[object, tuple[float, float, str]] = {}
         self._running = False
 
     @contextlib.contextmanager
-    def alarm(self, seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    def abort_after(self, seconds: float, what: str) -> Iterator[None]:
+        """Guard a block that can be neither polled nor interrupted."""
         key = object()
         with self._lock:
-            self._alarms[key] = (time.monotonic() + seconds, action)
+            self._deadlines[key] = (time.monotonic() + seconds, seconds, what)
             if not self._running:
+                threading.Thread(target=self._watch, name="moempi-watchdog", daemon=True).start()
                 self._running = True
-                self._spawn(self._watch)
         try:
             yield
         finally:
             with self._lock:
-                self._alarms.pop(key, None)
+                del self._deadlines[key]
 
     def _watch(self) -> None:
         while True:
             time.sleep(_TICK)
             with self._lock:
-                for key, (deadline, action) in list(self._alarms.items()):
-                    if time.monotonic() > deadline:
-                        del self._alarms[key]
-                        self._spawn(action)  # It may block too.
-                if not self._alarms:
+                if not self._deadlines:
                     self._running = False
                     return
-
-    @staticmethod
-    def _spawn(target: Callable[[], object]) -> None:
-        threading.Thread(target=target, name="moempi-watchdog", daemon=True).start()
-
-
-alarm = _Watchdog().alarm
+                deadline, seconds, what = min(self._deadlines.values())
+            if time.monotonic() > deadline:
+                rank = MPI.COMM_WORLD.rank
+                abort_job(f"rank {rank} was stuck for {seconds:g} s in {what}; ending all ranks")
 
 
-def abort_after(seconds: float, what: str) -> contextlib.AbstractContextManager[None]:
-    """End the job if a block that cannot be polled or interrupted overruns."""
-    message = f"rank {MPI.COMM_WORLD.rank} was stuck for {seconds:g} s in {what}; ending all ranks"
-    return alarm(seconds, lambda: abort_job(message))
+abort_after = _Watchdog().abort_after

@@ -47,6 +47,12 @@ def check_launcher() -> None:
     )
 
 
+def checks_cuda_at_run_time() -> bool:
+    """Whether ``is_cuda_aware`` speaks for this run. Open MPI 4 only says how it was built."""
+    name, version = load_mpi().get_vendor()
+    return bool(name != "Open MPI" or version >= (5,))
+
+
 @functools.cache
 def is_cuda_aware() -> bool:
     """Whether the library says that it takes device pointers. Trying one out could crash it."""

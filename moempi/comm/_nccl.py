@@ -7,12 +7,12 @@ kernels that follow them are already queued, and a watchdog covers the NCCL call
 import contextlib
 import faulthandler
 import sys
-import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moempi.comm._ending import EXIT_GRACE, abort_after, alarm
-from moempi.comm._link import Link, poll
+from moempi.comm._ending import EXIT_GRACE, abort_after
+from moempi.comm._link import Link, keep_forever, poll
 from moempi.comm._transport import Block, DeviceTransport
 from moempi.devices.cuda._runtime import Event, Runtime
 
@@ -20,7 +20,8 @@ from moempi.devices.cuda._runtime import Event, Runtime
 def load_nccl() -> Any:
     """The ``cupy.cuda.nccl`` module, or None if it cannot be used."""
     try:
-        from cupy.cuda import nccl
+        with warnings.catch_warnings(action="ignore"):  # CuPy warns at length if NCCL is missing.
+            from cupy.cuda import nccl
     except ImportError:
         return None
     return nccl if getattr(nccl, "available", False) else None
@@ -47,10 +48,11 @@ class NcclTransport(DeviceTransport):
         super().__init__()
         self._link = link
         self._nccl = load_nccl()
+        # CuPy raises KeyError for the statuses that NCCL has added since its table was written.
+        self._errors = (self._nccl.NcclError, KeyError)
         self._index = {member: index for index, member in enumerate(members)}
         self._queued: list[tuple[Event, set[int]]] = []
-        self._ending = threading.Lock()
-        """Taken, for good, by whoever aborts or destroys the communicator."""
+        self._watch = contextlib.ExitStack()
         with (
             runtime.activate(),
             abort_after(link.timeout, "NCCL's set-up"),
@@ -58,25 +60,20 @@ class NcclTransport(DeviceTransport):
         ):
             rank = self._index[link.rank]
             self._comm = self._nccl.NcclCommunicator(len(members), bytes.fromhex(name), rank)
+        # Collecting it would destroy the communicator, which can wait for other ranks.
+        keep_forever(self._comm)
 
     def move(self, runtime: Runtime, sends: Sequence[Block], receives: Sequence[Block]) -> None:
-        link = self._link
-        link.held.append((sends, receives))
-        peers = {peer for peer, _ in (*sends, *receives)}
+        self._link.held.append((sends, receives))
+        # Until ``finish`` polls, this thread can block: in NCCL while two ranks first connect, or
+        # in CUDA behind a stuck transfer. NCCL forbids aborting from another thread meanwhile.
+        self._watch.enter_context(abort_after(self._link.timeout, "NCCL"))
         try:
-            # The first transfer between two ranks blocks while they connect.
-            with (
-                runtime.activate(),
-                alarm(link.timeout, self._abort),
-                abort_after(link.timeout + EXIT_GRACE, "NCCL"),
-            ):
+            with runtime.activate():
                 self._queue(sends, receives, runtime.stream())
-        except self._nccl.NcclError as error:
-            if not self._ending.locked():
-                raise self._failure(error) from error
-        if self._ending.locked():
-            raise link.time_out(peers)
-        self._queued.append((runtime.record(), peers))
+        except self._errors as error:
+            raise self._failure(error) from error
+        self._queued.append((runtime.record(), {peer for peer, _ in (*sends, *receives)}))
 
     def _queue(self, sends: Sequence[Block], receives: Sequence[Block], stream: int) -> None:
         self._nccl.groupStart()
@@ -89,11 +86,12 @@ class NcclTransport(DeviceTransport):
             self._nccl.groupEnd()
 
     def finish(self) -> None:
+        self._watch.close()
         queued, self._queued = self._queued, []
         for event, peers in queued:
             try:
                 finished = self._await(event)
-            except self._nccl.NcclError as error:
+            except self._errors as error:
                 raise self._failure(error) from error
             if not finished:
                 raise self._link.time_out(peers)
@@ -111,15 +109,12 @@ class NcclTransport(DeviceTransport):
         self._link.abandon(reason)
         return RuntimeError(f"{reason}. NCCL_DEBUG=WARN shows the cause")
 
-    def _abort(self) -> None:
-        if self._ending.acquire(blocking=False):
-            with contextlib.suppress(self._nccl.NcclError):
-                self._comm.abort()
-
     def close(self, *, abort: bool) -> None:
+        self._watch.close()
         seconds = max(self._link.timeout, EXIT_GRACE)
         with abort_after(seconds, "NCCL's shutdown"), _exit_after(seconds + EXIT_GRACE):
             if abort:
-                self._abort()
-            elif self._ending.acquire(blocking=False):
+                with contextlib.suppress(*self._errors):
+                    self._comm.abort()
+            else:
                 self._comm.destroy()

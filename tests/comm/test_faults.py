@@ -217,25 +217,6 @@ def test_nccl_is_aborted_on_an_asynchronous_error_or_a_stall(fault, line):
     check(result, {0: [line, "1"]}, succeeds=True)
 
 
-def test_the_watchdog_aborts_a_blocked_nccl_group():
-    result = job(
-        """
-        from tests.emulator import nccl
-        group, step = layer("nccl", 1, True)
-        real = nccl.groupEnd
-        def blocked():
-            while not nccl.calls["abort"]:
-                time.sleep(0.05)
-            nccl._group.transfers.clear()
-            real()
-        nccl.groupEnd = blocked
-        attempt(step)
-        """,
-        2,
-    )
-    check(result, {0: ["TimeoutError: dispatch timed out .* for rank 1"]}, succeeds=True)
-
-
 @pytest.mark.parametrize(
     ("body", "where"),
     [
@@ -248,6 +229,15 @@ def test_the_watchdog_aborts_a_blocked_nccl_group():
             """,
             "MPI_Comm_split_type",
         ),
+        (
+            """
+            from tests.emulator import nccl
+            group, step = layer("nccl", 1, True)
+            nccl.groupEnd = lambda: time.sleep(600)
+            step()
+            """,
+            "NCCL;",
+        ),
         pytest.param(
             """
             from tests.emulator import nccl
@@ -259,7 +249,7 @@ def test_the_watchdog_aborts_a_blocked_nccl_group():
             marks=pytest.mark.long,
         ),
     ],
-    ids=["mpi", "nccl"],
+    ids=["mpi", "nccl-connecting", "nccl-starting"],
 )
 def test_the_watchdog_ends_a_job_that_blocks_in_set_up(body, where):
     result = job(body, 2)

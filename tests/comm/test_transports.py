@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import moempi
-from moempi.comm import _link, _shm, _staged
+from moempi.comm import _library, _link, _shm, _staged
 from moempi.devices.cuda import _cupy
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, WORLD, on, pretend, several_ranks
@@ -45,6 +45,7 @@ def messages(monkeypatch):
     return seen
 
 
+@several_ranks
 @emulated
 @pytest.mark.parametrize(
     ("nccl", "cuda_aware", "wanted"),
@@ -56,6 +57,26 @@ def test_auto_takes_the_best_that_every_rank_has(backend, monkeypatch, nccl, cud
         assert group._context.device_transport is None
         gather_ranks(backend, group)
         assert group._context.device_transport == wanted
+
+
+@several_ranks
+@emulated
+def test_auto_does_not_trust_a_library_that_only_knows_how_it_was_built(backend, monkeypatch):
+    pretend(monkeypatch, nccl=False)
+    monkeypatch.setattr(_library, "checks_cuda_at_run_time", lambda: False)
+    for asked, wanted in [("auto", "mpi"), ("cuda-mpi", "cuda-mpi")]:
+        with moempi.Group(transport=asked) as group:
+            gather_ranks(backend, group)
+            assert group._context.device_transport == wanted
+
+
+@emulated
+def test_a_group_of_one_sets_nothing_up(backend, monkeypatch):
+    pretend(monkeypatch)
+    monkeypatch.setattr(backend.runtime, "pinned", None)
+    with moempi.Group(MPI.COMM_SELF, transport="auto") as group:
+        assert backend.get(moempi.all_gather(backend.put(np.ones(1)), group)).tolist() == [1]
+        assert group._context.device_transport == "mpi"
 
 
 @several_ranks

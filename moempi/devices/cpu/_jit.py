@@ -77,4 +77,7 @@ def _build_stamp() -> int:
     """A checksum of what shapes the code: Numba alone would miss helpers in other files."""
     target = cpu_target.target_context.codegen().magic_tuple()
     stamp = zlib.crc32(repr((target, numba.config.BOUNDSCHECK)).encode())
-    return zlib.crc32(Path(__file__).with_name("_simd.py").read_bytes(), stamp)
+    here = Path(__file__).parent
+    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
+        stamp = zlib.crc32(source.read_bytes(), stamp)
+    return stamp
