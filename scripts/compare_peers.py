@@ -15,6 +15,7 @@ from peers import exchange, local
 from peers.contest import Contest, Entrant, NotRunError
 from peers.tensors import Tensors
 
+from moempi.cli._job import together
 from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, report
 from moempi.cli.bench._rig import Rig, run_script
@@ -72,7 +73,8 @@ def versions() -> dict[str, str]:
 
 def compare(rig: Rig, args: argparse.Namespace) -> None:
     names = args.rows or [name for name in CONTESTS if rig.size > 1 or name != "round_trip"]
-    sweep, rows = workloads(args), []
+    with together(rig.group):
+        sweep, rows = workloads(args), []
     with Tensors(rig) as tensors, rig.progress(len(sweep) * len(names)) as bar:
         for workload in sweep:
             rig.check_memory(workload, copies=10 if "round_trip" in names else 5)

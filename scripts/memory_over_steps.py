@@ -11,13 +11,12 @@ import sys
 import numpy as np
 
 import moempi
-from moempi.cli._job import CommandError
+from moempi.cli._job import CommandError, together
 from moempi.cli.bench._layer import round_trip
 from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._report import Columns, Row, decimal, mebibytes, report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, positive, workloads
-from moempi.comm._verdict import shared
 
 PERIODS = 10
 COLUMNS: Columns = {
@@ -55,9 +54,10 @@ def watch(problem: Problem, group: moempi.Group, steps: int) -> list[Row]:
 
 
 def measure(rig: Rig, args: argparse.Namespace) -> None:
-    if rig.clock.held_bytes() is None:
-        raise shared(CommandError("the host's memory can be read only on Linux"))
-    sweep, rows = workloads(args), []
+    with together(rig.group):
+        if rig.clock.held_bytes() is None:
+            raise CommandError("the host's memory can be read only on Linux")
+        sweep, rows = workloads(args), []
     for workload in sweep:
         rig.check_memory(workload, copies=4)
         problem = Problem(rig, workload)

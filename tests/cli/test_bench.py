@@ -143,7 +143,7 @@ moempi.ExpertParallel.combine = combine
         (("--rows", "permit"), "--rows: got 'permit'; pass any of local, "),
         (("--skew", "nan"), "--skew: got 'nan'"),
         (("--experts", "4"), "--topk is 8, but --experts is 4"),
-        (("--plot", "no/such/folder.png"), "a folder that can be written to"),
+        (("--plot", "no/such/folder.png"), "there is no folder no/such"),
         (("--plot", "speed.txt"), "pass a name that ends in .png"),
         (("--tokens", 10**12), "lower --tokens or --width"),
     ],

@@ -170,7 +170,7 @@ def test_a_rank_that_hangs_in_mid_exchange_and_the_job_still_ends(transport, emu
     assert "an alarm ends this rank" in result.stderr
 
 
-def test_buffers_stay_alive_for_a_message_that_comes_after_the_timeout():
+def test_a_message_that_comes_after_the_timeout_damages_nothing():
     result = job(
         """
         import gc, weakref
@@ -187,13 +187,20 @@ def test_buffers_stay_alive_for_a_message_that_comes_after_the_timeout():
             sent = weakref.ref(x)
             del x
             gc.collect()
-            say(f"{POOL.idle_bytes()} bytes recycled, input alive: {sent() is not None}")
+            reused = POOL.empty((2 << 20,), np.dtype(int))
+            reused[:] = 0
             MPI.COMM_WORLD.Barrier()
         MPI.COMM_WORLD.Barrier()
+        if rank == 0:
+            say(f"input alive: {sent() is not None}, later array damaged: {reused.any()}")
         """,
         2,
     )
-    check(result, {0: ["TimeoutError", "0 bytes recycled, input alive: True"]}, succeeds=True)
+    check(
+        result,
+        {0: ["TimeoutError", "input alive: True, later array damaged: False"]},
+        succeeds=True,
+    )
 
 
 @pytest.mark.parametrize(

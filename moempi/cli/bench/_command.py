@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from moempi.cli._job import open_group, together
+from moempi.cli._pictures import check_plot
 from moempi.cli.bench import _collectives, _layer, _local
 from moempi.cli.bench._case import Builder, measure
-from moempi.cli.bench._plot import check_plot, plot
+from moempi.cli.bench._plot import plot
 from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._report import (
     TIME_COLUMNS,
@@ -85,8 +86,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     with open_group(args.transport) as group:
-        plan = _plan(workloads(args), args.rows or list(FAMILIES))
         with together(group):
+            plan = _plan(workloads(args), args.rows or list(FAMILIES))
             if args.plot and group.rank == 0:
                 check_plot(args.plot)
         rig = Rig(group, args.device)

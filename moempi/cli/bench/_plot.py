@@ -1,7 +1,5 @@
 """A run as a picture."""
 
-import importlib.util
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,18 +7,6 @@ from typing import Any
 from moempi.cli._job import CommandError
 from moempi.cli.bench._report import Row, duration, workload_of
 from moempi.cli.bench._workload import SWEPT
-
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    """Refuse a picture that could not be saved, before the time is spent."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise CommandError("--plot needs matplotlib; install moempi[plot]")
-    if path.suffix.lower() not in _FORMATS:
-        raise CommandError(f"--plot is {path}; pass a name that ends in {', '.join(_FORMATS)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CommandError(f"--plot is {path}; pass a file in a folder that can be written to")
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from moempi.cli._arrays import DEVICES
 from moempi.cli._job import CommandError
 from moempi.comm._group import TRANSPORTS
-from moempi.comm._verdict import shared
 from moempi.devices._dtypes import SUMMABLE
 
 
@@ -76,7 +75,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = [getattr(args, name) or [getattr(preset, name)] for name in SWEPT]
     if max(sizes[3]) > min(sizes[2]):
         message = f"--topk is {max(sizes[3])}, but --experts is {min(sizes[2])}; pass at most that"
-        raise shared(CommandError(message))
+        raise CommandError(message)
     return [
         Workload(tokens, width, experts, topk, args.dtype or preset.dtype, skew)
         for tokens, width, experts, topk in itertools.product(*sizes)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from moempi.cli._arrays import DEVICES, choose_arrays, transport_used
 from moempi.cli._job import CommandError, open_group, share, together
+from moempi.cli._pictures import check_plot
 from moempi.cli._resources import limit_blas_threads
 from moempi.cli._text import positive_number, whole_number
 from moempi.cli.run._layer import Layer, Outcome
 from moempi.cli.run._model import MAX_WIDTH
-from moempi.cli.run._plot import check_plot, save_plot
+from moempi.cli.run._plot import save_plot
 from moempi.cli.run._problem import Problem, make_problem
 from moempi.cli.run._report import render, summarise
 from moempi.comm._group import TRANSPORTS, Group, context_of

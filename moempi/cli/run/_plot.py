@@ -1,6 +1,5 @@
 """A picture of the load by expert and by rank."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,6 @@ from moempi.devices._dtypes import HostArray
 
 _MOST_BARS = 256
 _PALE = "0.82"
-
-
-def check_plot(path: Path) -> None:
-    """Raise now if the picture could not be saved at the end."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError as error:
-        raise CommandError("--plot needs matplotlib; run `pip install matplotlib`") from error
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise CommandError(f"--plot is {path}; pass a name that ends in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise CommandError(f"cannot write {path}: it is a folder, or permission is denied")
 
 
 def draw(problem: Problem, owner: HostArray) -> Any:
