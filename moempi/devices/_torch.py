@@ -1,7 +1,9 @@
 """Torch tensors as arrays: which are accepted, and the device for those on the host."""
 
+import ctypes
 import functools
 import math
+import mmap
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +36,7 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
 
 _HOST = torch.device("cpu")
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_HUGE_PAGE = 2 << 20
 
 
 def find_torch_device(name: str, tensor: Array) -> Device:
@@ -44,7 +47,7 @@ def find_torch_device(name: str, tensor: Array) -> Device:
             f"{name}.detach(), or call under torch.no_grad()"
         )
     _check_storage(name, tensor)
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise TypeError(f"{name} has a forward-mode tangent, which would be lost; pass its primal")
     if name == "out":
         _prepare_out(tensor)
@@ -148,6 +151,8 @@ class TorchHostDevice(CpuDevice):
         except RuntimeError as error:  # The host allocator has no error type of its own.
             nbytes = math.prod(shape) * dtype.itemsize
             raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory") from error
+        if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            _ask_for_huge_pages(tensor)
         return np.asarray(_Lender(tensor, shape, dtype.itemsize)).view(dtype)
 
     def give(self, buffer: HostArray) -> Array:
@@ -162,6 +167,19 @@ class TorchHostDevice(CpuDevice):
         tensor = lender.tensor
         # Autograd limits what may be done to a view. Resizing makes none, and moves nothing.
         return tensor if tensor.shape == buffer.shape else tensor.resize_(buffer.shape)
+
+
+def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """Torch does not recycle host memory, and faulting small pages in costs more than a kernel."""
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+    _libc().madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # A refusal does no harm.
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @functools.cache
