@@ -1,0 +1,48 @@
+"""Tests that need PyTorch.
+
+This folder has no ``__init__.py`` on purpose. A namespace package loses to a regular one anywhere
+on ``sys.path``, so it cannot stand in for torch even where ``tests/`` comes first.
+"""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.backends import missing
+
+
+class NeedsTorch(pytest.Module):
+    def collect(self):
+        found = find_spec("torch")
+        if found is None or found.origin is None:
+            missing("PyTorch is not installed")
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return NeedsTorch.from_parent(parent, path=module_path)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Each torch device in turn."""
+    import torch
+
+    import moempi
+
+    if request.param == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if request.node.get_closest_marker("mpi"):
+        torch.cuda.set_device(moempi.select_device())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def group():
+    """All ranks, with a timeout short enough that a collective out of line fails its test."""
+    import moempi
+
+    with moempi.Group(timeout=120, abort_on_error=False) as made:
+        yield made
