@@ -98,7 +98,7 @@ no_pytest=$(lacks pytest pytest_mpi hypothesis psutil)
 no_launcher=
 command -v mpiexec >/dev/null || no_launcher="needs mpiexec"
 
-pytest=("$python" -m pytest -m gpu --quiet --tb=short --maxfail=10)
+pytest=("$python" -m pytest -m gpu --quiet --tb=short --maxfail=10 --continue-on-collection-errors)
 moempi=("$python" -m moempi)
 first_gpu=${CUDA_VISIBLE_DEVICES:-0}
 one_card=(env "CUDA_VISIBLE_DEVICES=${first_gpu%%,*}")
