@@ -305,6 +305,23 @@ class Device(ABC):
         the dtype allows.
         """
 
+    def reduce_twice(
+        self,
+        source: Buffer,
+        rows: Buffer,
+        weights: Buffer | None,
+        partials: Buffer,
+        span: slice,
+        index: Buffer,
+        out: Buffer,
+    ) -> None:
+        """Make the partial sums in ``span``, and add all of them up. A device may fuse the two.
+
+        ``index`` names each row of the span at most once. What the span holds afterwards is open.
+        """
+        self.reduce_rows(source, rows, weights, partials[span])
+        self.reduce_rows(partials, index, None, out)
+
     @abstractmethod
     def scatter_gradient(
         self,

@@ -115,7 +115,7 @@ def bring_home(
     their_starts: list[int],
     like: Buffer,
     make: Callable[[slice, Buffer], None],
-) -> Buffer:
+) -> tuple[Buffer, bool]:
     """Return a row for each visiting item, and commit the call.
 
     Args:
@@ -127,7 +127,8 @@ def bring_home(
         make: ``make(span, out)`` computes the rows of a span of visiting items.
 
     Returns:
-        The rows of the home items. They may be in shared memory, so use them within the call.
+        The rows of the home items, which may be in shared memory, so use them within the call; and
+        whether this rank's own share has been made. It is made only to fill a wait for messages.
     """
     device, rank, (home, visiting) = call.device, placement.rank, traffic
     width, dtype = like.shape[1], like.dtype
@@ -143,16 +144,12 @@ def bring_home(
     for peer in near[:-1]:
         span, start = visiting.spans[peer], their_starts[peer] * width * dtype.itemsize
         make(span, _view(call.windows[peer], start, span.stop - span.start, width, dtype))
+    call.commit()
     if far:
-        call.commit()
         wait = call.post(_blocks(outbox, visiting, far), _blocks(inbox, home, far))
         make(visiting.spans[rank], inbox[home.spans[rank]])
         wait()
-    else:
-        # With nothing to overlap, work done before the round hides differences between ranks.
-        make(visiting.spans[rank], inbox[home.spans[rank]])
-        call.commit()
-    return inbox
+    return inbox, bool(far)
 
 
 def values_home(call: Call, slots: SlotMaps, values: Buffer) -> Buffer:

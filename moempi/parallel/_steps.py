@@ -83,8 +83,14 @@ def reduce(
         serial=plan.serial,
         window=traffic.home.total * width * y.dtype.itemsize,
     )
-    inbox = bring_home(call, plan.placement, traffic, their_starts.ravel().tolist(), y, make)
-    device.reduce_rows(inbox, index, home_weights, out)
+    inbox, whole = bring_home(call, plan.placement, traffic, their_starts.ravel().tolist(), y, make)
+    own, place = traffic.visiting.spans[call.link.rank], traffic.home.spans[call.link.rank]
+    if not whole and plan.slot_sum is None:
+        device.reduce_twice(y, plan.rows[own], weights, inbox, place, index, out)
+    else:
+        if not whole:
+            make(own, inbox[place])
+        device.reduce_rows(inbox, index, home_weights, out)
     return out.reshape((*plan.leading, width))
 
 

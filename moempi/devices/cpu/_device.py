@@ -87,6 +87,7 @@ class CpuDevice(Device):
     scatter_rows = _scatter.scatter_rows
     gather_rows = _scatter.gather_rows
     reduce_rows = _reduce.reduce_rows
+    reduce_twice = _reduce.reduce_twice
     scatter_gradient = _reduce.scatter_gradient
     topk_gate = _gate.topk_gate
     quantize_fp8 = _fp8.quantize_fp8

@@ -4,25 +4,26 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, INT32, INT64, HostArray
 from moempi.devices._interface import NO_FAULT, Device, Routes, Segments
-from moempi.devices._limits import MAX_ROWS
+from moempi.devices._limits import MAX_ROWS, MAX_TOPK
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._slots import as_int64
 
 _NO_TABLE = np.empty(0, INT32)
 _NO_MAP = np.empty((0, 0), INT32)
+_GROUP = 8
 
 
 @inline
 def _check_token(
-    ids: HostArray, token: int, seen: HostArray, faults: HostArray, expert: HostArray
+    ids: HostArray, token: int, seen: HostArray, faults: HostArray, keys: HostArray
 ) -> None:
-    """Copy a token's valid ids to ``expert``. ``seen`` holds the last token to name each one."""
-    for k in range(len(expert)):
+    """Copy a token's valid ids to ``keys``. ``seen`` holds the last token to name each one."""
+    for k in range(ids.shape[1]):
         key = ids[token, k]
-        expert[k] = -1
+        keys[k] = -1
         if 0 <= key < len(seen) and seen[key] != token:
             seen[key] = token
-            expert[k] = key
+            keys[k] = key
         elif key != -1:
             kind = 1 if 0 <= key < len(seen) else 0
             if faults[kind] == NO_FAULT:
@@ -30,46 +31,63 @@ def _check_token(
 
 
 @inline
-def _turn(keys: HostArray, k: int) -> int:
-    """Where a stable sort would put ``keys[k]``. Counting has no branch to mispredict."""
-    key = keys[k]
-    turn = 0
-    for j in range(len(keys)):
-        turn += (keys[j] < key) | ((keys[j] == key) & (j < k))
-    return turn
+def _turns(keys: HostArray, topk: int, turns: HostArray) -> None:
+    """Where a stable sort would put each key. Counting has no branch to mispredict.
+
+    ``keys``, from ``_key_space``, is overwritten. Its padding makes the inner loop one vector step.
+    """
+    for k in range(topk):
+        keys[k] = keys[k] * MAX_TOPK + k
+    for k in range(topk):
+        key, turn = keys[k], 0
+        for first in range(0, len(keys), _GROUP):
+            for j in range(_GROUP):
+                turn += keys[np.uint64(first + j)] < key
+        turns[k] = turn
+
+
+@inline
+def _key_space(topk: int) -> HostArray:
+    return np.full((topk + _GROUP - 1) // _GROUP * _GROUP, MAX_ROWS, np.int32)
 
 
 @kernel(writes=("maps", "tally"))
 def _route(
     ids: HostArray, num_experts: int, owner: HostArray, maps: HostArray, tally: HostArray
 ) -> None:
-    expert, turn, position = maps[0], maps[1], maps[2]
+    topk, num_ranks = ids.shape[1], len(tally) - num_experts - 2
     tally[:] = 0
     faults = tally[-2:]
     faults[:] = NO_FAULT
     seen = np.full(num_experts, -1, np.int32)
-    ranks = np.empty(ids.shape[1], np.int32)
+    keys, turns, ranks = _key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
     for token in range(len(ids)):
-        keys = expert[token]
         _check_token(ids, token, seen, faults, keys)
-        for k, key in enumerate(keys):
-            turn[token, k] = _turn(keys, k)
-            position[token, k] = tally[key] if key >= 0 else -1
+        for k in range(topk):
+            key = maps[0, token, k] = keys[k]
+            maps[2, token, k] = tally[key] if key >= 0 else -1
             tally[key] += key >= 0
+        _turns(keys, topk, turns)
+        for k in range(topk):
+            maps[1, token, k] = turns[k]
         if len(maps) == 3:
             continue
-        for k, key in enumerate(keys):
+        for k in range(topk):
+            key = maps[0, token, k]
             rank = owner[key] if key >= 0 else -1
-            ranks[k] = rank if 0 <= rank < len(tally) - num_experts - 2 else -1
-        for k, rank in enumerate(ranks):
-            maps[3, token, _turn(ranks, k)] = rank
+            ranks[turns[k]] = rank if 0 <= rank < num_ranks else -1
+        # An insertion sort, which has nothing to do if ranks own consecutive experts.
+        for k in range(1, topk):
+            while k and ranks[k - 1] > ranks[k]:
+                ranks[k - 1], ranks[k] = ranks[k], ranks[k - 1]
+                k -= 1
         previous = -1
-        for k in range(len(ranks)):
-            rank = maps[3, token, k]
-            is_new = rank != previous
-            maps[3, token, k] = rank if is_new else -1
-            maps[4, token, k] = tally[num_experts + rank] if is_new else -1
-            tally[num_experts + rank] += is_new
+        for k in range(topk):
+            rank = ranks[k]
+            is_new, position = rank != previous, tally[num_experts + rank]
+            maps[3, token, k] = rank | (is_new - 1)
+            maps[4, token, k] = position | (is_new - 1)
+            tally[num_experts + rank] = position + is_new
             previous = rank
 
 
@@ -199,17 +217,21 @@ def _read_rowmap(
 ) -> None:
     faults[:] = NO_FAULT
     seen = np.full(dense.shape[1], -1, np.int32)
-    keys = np.empty(ids.shape[1], np.int32)
+    topk = ids.shape[1]
+    keys, turns, found = _key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
     for token in range(len(ids)):
         _check_token(ids, token, seen, faults, keys)
-        for k, key in enumerate(keys):
-            row = dense[token, key] if key >= 0 else -1
+        for k in range(topk):
+            row = dense[token, keys[k]] if keys[k] >= 0 else -1
             if not -1 <= row < len(row_weights):
                 row = -1
                 if faults[2] == NO_FAULT:
                     faults[2] = token
-            rows[token, _turn(keys, k)] = row
+            found[k] = row
             weights[token, k] = row_weights[row] if row >= 0 else 0
+        _turns(keys, topk, turns)
+        for k in range(topk):
+            rows[token, turns[k]] = found[k]
 
 
 def read_rowmap(

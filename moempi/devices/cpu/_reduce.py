@@ -38,6 +38,58 @@ def _valid_rows(rows: HostArray, token: int, limit: int, found: HostArray) -> in
     return count
 
 
+@inline
+def _sum_rows(
+    source: HostArray,
+    rows: HostArray,
+    count: int,
+    factors: HostArray,
+    ahead: HostArray,
+    count_ahead: int,
+    out: HostArray,
+    at: int,
+    stream: bool,
+) -> None:
+    """``out[at]`` is the sum of ``count`` weighted rows, while those ``ahead`` are prefetched."""
+    width = out.shape[1]
+    body = width - width % (4 * LANES)
+    # Four sums at a time spread the cost of the short loops over the rows.
+    for first in range(0, body, 4 * LANES):
+        second, third, fourth = first + LANES, first + 2 * LANES, first + 3 * LANES
+        for j in range(count_ahead):
+            row = ahead[j]
+            prefetch(source, row, first)
+            prefetch(source, row, second)
+            prefetch(source, row, third)
+            prefetch(source, row, fourth)
+        a = b = c = d = zeros(source)
+        for j in range(count):
+            row, factor = rows[j], factors[j]
+            a = add(a, multiply(load(source, row, first, LANES), factor))
+            b = add(b, multiply(load(source, row, second, LANES), factor))
+            c = add(c, multiply(load(source, row, third, LANES), factor))
+            d = add(d, multiply(load(source, row, fourth, LANES), factor))
+        store(out, at, first, LANES, a, stream)
+        store(out, at, second, LANES, b, stream)
+        store(out, at, third, LANES, c, stream)
+        store(out, at, fourth, LANES, d, stream)
+    for column in range(body, width, LANES):
+        lanes = min(LANES, width - column)
+        for j in range(count_ahead):
+            prefetch(source, ahead[j], column)
+        total = zeros(source)
+        for j in range(count):
+            total = add(total, multiply(load(source, rows[j], column, lanes), factors[j]))
+        store(out, at, column, lanes, total, stream)
+
+
+@inline
+def _look_up(weights: HostArray, rows: HostArray, count: int, factors: HostArray) -> None:
+    if len(weights):
+        for j in range(count):
+            factors[j] = weights[rows[j]]
+
+
 @kernel(writes=("out",))
 def _reduce(
     start: int,
@@ -48,24 +100,14 @@ def _reduce(
     out: HostArray,
     stream: bool,
 ) -> None:
-    width = out.shape[1]
     stream = stream and _lines_up(out)
     found, ahead = np.empty(rows.shape[1], np.intp), np.empty(rows.shape[1], np.intp)
     factors = np.ones(rows.shape[1], weights.dtype)
     for token in range(start, stop):
         count = _valid_rows(rows, token, len(source), found)
         count_ahead = _valid_rows(rows, min(token + 1, stop - 1), len(source), ahead)
-        if len(weights):
-            for j in range(count):
-                factors[j] = weights[found[j]]
-        for column in range(0, width, LANES):
-            lanes = min(LANES, width - column)
-            for j in range(count_ahead):
-                prefetch(source, ahead[j], column)
-            total = zeros(source)
-            for j in range(count):
-                total = add(total, multiply(load(source, found[j], column, lanes), factors[j]))
-            store(out, token, column, lanes, total, stream)
+        _look_up(weights, found, count, factors)
+        _sum_rows(source, found, count, factors, ahead, count_ahead, out, token, stream)
     finish_streaming()
 
 
@@ -78,6 +120,68 @@ def reduce_rows(
     stream = out.nbytes >= _scatter.STREAM_BYTES
     variant = _reduce[source.dtype]
     split(variant, len(out), nbytes, as_lanes(source), rows, weights, as_lanes(out), stream)
+
+
+@kernel(writes=("partials", "out"))
+def _reduce_twice(
+    start: int,
+    stop: int,
+    source: HostArray,
+    rows: HostArray,
+    weights: HostArray,
+    partials: HostArray,
+    first: int,
+    index: HostArray,
+    out: HostArray,
+    stream: bool,
+) -> None:
+    stream = stream and _lines_up(out)
+    found, ahead = np.empty(rows.shape[1], np.intp), np.empty(rows.shape[1], np.intp)
+    parts, parts_ahead = np.empty(index.shape[1], np.intp), np.empty(index.shape[1], np.intp)
+    factors, ones = np.ones(rows.shape[1], weights.dtype), np.ones(index.shape[1], weights.dtype)
+    scratch = -1
+    for token in range(start, stop):
+        num_parts = _valid_rows(index, token, len(partials), parts)
+        for j in range(num_parts):
+            own = parts[j] - first
+            if 0 <= own < len(rows):
+                # This thread's first such row serves for all of them, and so stays in the cache.
+                scratch = parts[j] = parts[j] if scratch < 0 else scratch
+                count = _valid_rows(rows, own, len(source), found)
+                count_ahead = _valid_rows(rows, min(own + 1, len(rows) - 1), len(source), ahead)
+                _look_up(weights, found, count, factors)
+                _sum_rows(source, found, count, factors, ahead, count_ahead, partials, scratch, False)
+        count_ahead = 0
+        for j in range(_valid_rows(index, min(token + 1, stop - 1), len(partials), parts_ahead)):
+            parts_ahead[count_ahead] = parts_ahead[j]
+            count_ahead += not 0 <= parts_ahead[j] - first < len(rows)
+        _sum_rows(partials, parts, num_parts, ones, parts_ahead, count_ahead, out, token, stream)
+    finish_streaming()
+
+
+def reduce_twice(
+    device: Device,
+    source: HostArray,
+    rows: HostArray,
+    weights: HostArray | None,
+    partials: HostArray,
+    span: slice,
+    index: HostArray,
+    out: HostArray,
+) -> None:
+    split(
+        _reduce_twice[source.dtype],
+        len(out),
+        partials.nbytes + min(rows.size, len(source)) * out.shape[1] * out.itemsize,
+        as_lanes(source),
+        rows,
+        np.empty(0, wide_float(source.dtype)) if weights is None else weights,
+        as_lanes(partials),
+        span.start,
+        index,
+        as_lanes(out),
+        out.nbytes >= _scatter.STREAM_BYTES,
+    )
 
 
 @kernel(writes=("out", "dots"))

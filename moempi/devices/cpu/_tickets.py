@@ -1,4 +1,9 @@
-"""Tickets: what a rank needs to know about each token that it is sent."""
+"""Tickets: what a rank needs to know about each token that it is sent.
+
+A weight is one word or two, so copying its first and its last needs no loop.
+"""
+
+import numpy as np
 
 from moempi.devices._dtypes import INT32, HostArray
 from moempi.devices._interface import Device, Routes
@@ -22,7 +27,16 @@ def _write(
     topk = expert.shape[1]
     words = weights.shape[1] // max(topk, 1)
     tickets[:] = 0
+    owners, common = np.empty(topk, np.int32), np.zeros((topk, 2 + words), np.int32)
     for token in range(len(expert)):
+        owners[:] = -1
+        for k in range(topk):
+            name, at = expert[token, k], turn[token, k]
+            if 0 <= name < len(owner) and 0 <= at < topk:
+                owners[at] = owner[name]
+                common[at, 0], common[at, 1] = key[name], position[token, k]
+                common[at, 2] = weights[token, k * words]
+                common[at, 1 + words] = weights[token, k * words + words - 1]
         for j in range(topk):
             peer = rank[token, j]
             ticket = starts[peer] + rank_position[token, j] if 0 <= peer < len(starts) else -1
@@ -32,16 +46,12 @@ def _write(
             index[token, j] = ticket
             tickets[ticket, 0] = token
             for k in range(topk):
-                name = expert[token, k]
-                if not 0 <= turn[token, k] < topk:
-                    continue
-                at = 1 + turn[token, k] * (2 + words)
-                tickets[ticket, at] = -1
-                if 0 <= name < len(owner) and owner[name] == peer:
-                    tickets[ticket, at] = key[name]
-                    tickets[ticket, at + 1] = position[token, k]
-                    for word in range(words):
-                        tickets[ticket, at + 2 + word] = weights[token, k * words + word]
+                # Masks, since a branch on whose slot it is could not be predicted.
+                keep, at = -np.int32(owners[k] == peer), 1 + k * (2 + words)
+                tickets[ticket, at] = common[k, 0] | ~keep
+                tickets[ticket, at + 1] = common[k, 1] & keep
+                tickets[ticket, at + 2] = common[k, 2] & keep
+                tickets[ticket, at + 1 + words] = common[k, 1 + words] & keep
 
 
 def write_tickets(
@@ -78,8 +88,8 @@ def _read(
             row = starts[key] + tickets[ticket, at + 1] if 0 <= key < len(starts) else -1
             if 0 <= row < num_rows:
                 rows[ticket, k] = row
-                for word in range(words):
-                    row_weights[row * words + word] = tickets[ticket, at + 2 + word]
+                row_weights[row * words] = tickets[ticket, at + 2]
+                row_weights[row * words + words - 1] = tickets[ticket, at + 1 + words]
             else:
                 rows[ticket, k] = -1
 
