@@ -1,4 +1,4 @@
-"""Over 2**31 elements and over 2 GiB in a message, for real. The quick tests lower the thresholds."""
+"""Over 2**31 elements, and over 2 GiB in a message, for real. Quick tests lower the thresholds."""
 
 import numpy as np
 import pytest

@@ -7,7 +7,7 @@ import numpy as np
 
 from moempi.comm._group import GroupLike, context_of
 from moempi.comm._pieces import check_out, piece, piece_size
-from moempi.devices._arguments import inspect_movable, result_copy
+from moempi.devices._arguments import inspect_movable
 from moempi.devices._dtypes import INT64
 from moempi.devices._interface import Array
 from moempi.devices._lookup import device_of
@@ -65,7 +65,7 @@ def partial_allgather(x: Array, group: GroupLike = None, *, out: Array | None = 
         if out is not x:
             own = piece(device.take(x), length, link.rank)
             if device.overlap(own, whole):
-                own = result_copy(device, own)
+                own = device.duplicate(own)
         call.agree(device, None, {"dtype": dtype, "shape": shape}, last=True)
 
         wait = call.post(

@@ -14,11 +14,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from collections.abc import Container, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from moempi.comm._link import FAILED, HEADER_WORDS, OK
+import numpy as np
+
+from moempi.comm._link import FAILED, HEADER_BYTES, OK
 from moempi.comm._transport import Block, Transport, Wait
 from moempi.comm._verdict import judge, make_report, shared
 from moempi.devices._dtypes import HostArray
@@ -27,7 +30,10 @@ from moempi.devices._interface import Device
 if TYPE_CHECKING:
     from moempi.comm._context import Context
 
-_FIXED = 4
+_WORDS = 4
+_FIXED = struct.Struct(f"{_WORDS}q")
+_COMMON_BYTES = 24
+_NO_NUMBERS = np.empty((0, 0), np.int64)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,6 +47,7 @@ class Call:
 
     __slots__ = ("_fixed", "_open", "_terms", "_transport", "context", "device", "link", "windows")
     device: Device
+    PARCEL_BYTES = HEADER_BYTES - _FIXED.size
 
     def __init__(self, context: Context, operation: str) -> None:
         self.context = context
@@ -48,7 +55,7 @@ class Call:
         self.windows: dict[int, HostArray] = {}
         """The shared memory of each rank on this node, if the call asked for it and got it."""
         self._terms: dict[str, object] = {"operation": operation}
-        self._fixed = (OK, 0, 0, 0)
+        self._fixed = bytes(_FIXED.size)
         self._open = True
         self._transport: Transport | None = None
 
@@ -84,7 +91,7 @@ class Call:
         terms: Mapping[str, object] | None = None,
         *,
         serial: int = 0,
-        window: int = 0,
+        window: int | None = None,
         last: bool = False,
     ) -> HostArray:
         """The opening round.
@@ -94,7 +101,7 @@ class Call:
             numbers: ``[size, n]`` int64, a row for each rank. The terms must settle n.
             terms: What all ranks must have in common. Values are hashable and compared as text.
             serial: The dispatch whose handle is used. Unlike a term, it changes at every step.
-            window: Bytes of shared memory that this rank could use.
+            window: Bytes of shared memory that this rank could use, if the operation uses any.
             last: Whether this round also commits.
 
         Returns:
@@ -104,43 +111,56 @@ class Call:
             self.context.check_device(device)
             self._terms["array_location"] = "the host" if device.on_host else "a GPU"
         self._terms.update(terms or ())
-        self._fixed = (OK, _digest(tuple(self._terms.items())), serial, window)
+        self._fixed = _FIXED.pack(OK, _digest(tuple(self._terms.items())), serial, window or 0)
         theirs = self.swap(numbers)
         self._open = False
         if device is not None:
             self.device = device
             self._transport = self.context.transport(device)
-            if device.on_host and self.context.shares_memory:
+            if device.on_host and self.context.shares_memory and window is not None:
                 self.windows = self.context.reserve(self.link.inbox[:, 3].tolist())
         self._open = not last
         return theirs
 
     def swap(self, numbers: HostArray | None = None) -> HostArray:
         """A further round, with an all-to-all of ``[size, n]`` int64 numbers."""
-        link = self.link
-        outbox, inbox = link.outbox, link.inbox
-        outbox[:, :_FIXED] = self._fixed
-        words = _FIXED
-        if numbers is not None and numbers.shape[1] <= HEADER_WORDS - _FIXED:
-            words += numbers.shape[1]
-            outbox[:, _FIXED:words] = numbers
-            numbers = None
-        self._open = False
-        link.swap_headers(words)
-        if inbox[:, :3].tobytes() != outbox[:, :3].tobytes():
-            raise self._verdict(None)
-        theirs = inbox[:, _FIXED:words].copy() if numbers is None else link.swap_rows(numbers)
+        link, fixed = self.link, self._fixed
+        if numbers is None:
+            self._round([fixed] * link.size)
+            theirs = _NO_NUMBERS
+        elif numbers.shape[1] * 8 <= self.PARCEL_BYTES:
+            data, step = numbers.tobytes(), numbers.shape[1] * 8
+            self._round(
+                [fixed + data[rank * step : (rank + 1) * step] for rank in range(link.size)]
+            )
+            theirs = link.inbox[:, _WORDS : _WORDS + numbers.shape[1]].copy()
+        else:
+            self._round([fixed] * link.size)
+            theirs = link.swap_rows(numbers)
         self._open = True
         return theirs
 
-    def commit(self) -> None:
-        """The last round. What a rank wrote to shared memory before it, all can read after it."""
-        if self.windows:
-            self.context.sync_windows()
-        self.swap()
+    def _round(self, headers: Sequence[bytes]) -> None:
         self._open = False
+        if not self.link.swap_headers(headers, self._fixed[:_COMMON_BYTES]):
+            raise self._verdict(None)
+
+    def commit(self, parcels: Sequence[bytes] | None = None) -> None:
+        """The last round. What a rank wrote to shared memory before it, all can read after it.
+
+        It can carry a parcel of up to ``PARCEL_BYTES`` for each rank, which saves a message.
+        """
+        fixed = self._fixed
+        headers = [fixed] * self.link.size if parcels is None else [fixed + it for it in parcels]
         if self.windows:
             self.context.sync_windows()
+        self._round(headers)
+        if self.windows:
+            self.context.sync_windows()
+
+    def parcel(self, peer: int, nbytes: int) -> memoryview:
+        """What came from a rank with the last round."""
+        return self.link.headers[peer][_FIXED.size : _FIXED.size + nbytes]
 
     def reopen(self) -> None:
         """Go back to work that may fail, once all transfers have been waited for."""
@@ -153,14 +173,13 @@ class Call:
             raise RuntimeError("blocks can move only in a committed call that names a device")
         return self._transport.post(self.device, sends, receives)
 
-    def fail(self, error: Exception, heard: Iterable[int] = ()) -> Exception:
+    def fail(self, error: Exception, heard: Container[int] = ()) -> Exception:
         """Answer the others' next round with an error. ``heard`` have had a header already."""
-        self.link.outbox[:, 0] = FAILED
-        self.link.swap_headers(1, heard)
+        self.link.swap_headers([_FIXED.pack(FAILED, 0, 0, 0)] * self.link.size, b"", heard)
         return self._verdict(error)
 
     def _verdict(self, error: Exception | None) -> Exception:
         self.link.check_notices(dict(enumerate(self.link.inbox[:, 0].tolist())))
-        terms = self._terms | {"handle": f"from dispatch {self._fixed[2]}"}
+        terms = self._terms | {"handle": f"from dispatch {_FIXED.unpack(self._fixed)[2]}"}
         verdict = judge(self.link.share(make_report(terms, error)))
         return verdict or shared(ValueError("the ranks disagree on the arguments of this call"))

@@ -87,9 +87,9 @@ class Context:
 
     def reserve(self, wanted: Sequence[int]) -> dict[int, HostArray]:
         """Call on all ranks, straight after the round that told them ``wanted``."""
-        if not any(wanted) or len(self.node().ranks) == 1:
-            return {}
         if self._window is None:
+            if len(self.node().ranks) == 1:
+                return {}
             self._window = SharedWindow(self.link, self.node())
         return self._window.reserve(wanted)
 

@@ -10,7 +10,7 @@ import ctypes
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,14 @@ from moempi.devices._dtypes import HostArray
 HEADER_TAG, TEXT_TAG, DATA_TAG = range(3)
 HEADER_WORDS = 384
 """The most int64 words in a header, which MPI libraries then send eagerly."""
+HEADER_BYTES = 8 * HEADER_WORDS
 OK, FAILED, OFFER, LEFT, TIMED_OUT = range(5)
 """A header's first word."""
 
 _TEXT_BYTES = 1 << 14
 _NAP_AFTER = 0.05
+_EAGER_TESTS = range(40)
+"""Some microseconds' worth, before the first yield."""
 _test_all = MPI.Request.Testall
 
 
@@ -78,10 +81,11 @@ class Link:
         """Why the link is out of use, if it is."""
         self.held: list[object] = []
         """Requests and buffers of the call in progress."""
-        self.outbox = np.zeros((self.size, HEADER_WORDS), np.int64)
-        self.inbox = np.zeros((self.size, HEADER_WORDS), np.int64)
-        self._out_rows = [row.data.cast("B") for row in self.outbox]
-        self._in_rows = [row.data.cast("B") for row in self.inbox]
+        self._received = bytearray(self.size * HEADER_BYTES)
+        self.inbox = np.frombuffer(self._received, np.int64).reshape(self.size, HEADER_WORDS)
+        """The latest header from each rank."""
+        self.headers = [row.data.cast("B") for row in self.inbox]
+        """The same, as bytes."""
         self.comm = self._duplicate(parent)
 
     def _duplicate(self, parent: MPI.Intracomm) -> MPI.Intracomm:
@@ -117,21 +121,34 @@ class Link:
 
     def wait(self, pending: Pending, *, idle: bool = False) -> None:
         requests = pending.requests
-        if _test_all(requests) or poll(lambda: _test_all(requests), self.timeout, idle=idle):
+        for _ in _EAGER_TESTS:
+            if _test_all(requests):
+                return
+        if poll(lambda: _test_all(requests), self.timeout, idle=idle):
             return
         missing = pending.missing()
         if missing:
             raise self.time_out(missing)
 
-    def swap_headers(self, words: int, skip: Iterable[int] = ()) -> None:
-        """Send each peer the start of its row of ``outbox``, and fill ``inbox`` from theirs."""
-        pending, nbytes = self.begin(), words * 8
+    def swap_headers(
+        self, headers: Sequence[bytes], common: bytes, skip: Container[int] = ()
+    ) -> bool:
+        """Send each rank its header, and say whether all that come start with ``common``."""
+        # Every call makes a few rounds, so this does without the helpers above.
+        comm, inbox, pending = self.comm, self.headers, Pending()
+        self.held.append(pending)
+        requests = pending.requests
         for peer in self.peers:
             if peer not in skip:
-                self.receive(pending, self._in_rows[peer], peer, HEADER_TAG)
-                self.send(pending, self._out_rows[peer][:nbytes], peer, HEADER_TAG)
-        self._in_rows[self.rank][:nbytes] = self._out_rows[self.rank][:nbytes]
+                requests.append(comm.Isend(headers[peer], peer, HEADER_TAG))
+                requests.append(comm.Irecv(inbox[peer], peer, HEADER_TAG))
+                pending.receives.append(requests[-1])
+                pending.peers += (peer, peer)
+        own = headers[self.rank]
+        inbox[self.rank][: len(own)] = own
         self.wait(pending, idle=True)
+        starts_with = self._received.startswith
+        return all(starts_with(common, peer * HEADER_BYTES) for peer in self.peers)
 
     def swap_rows(self, rows: HostArray) -> HostArray:
         """An all-to-all of ``[size, n]`` host values, with n agreed beforehand."""
@@ -173,7 +190,7 @@ class Link:
         if self.failure is not None:
             return
         self.failure = reason
-        keep_forever((self.held, self.inbox, self.outbox))
+        keep_forever((self.held, self.inbox))
         if MPI.Is_finalized():
             return
         with contextlib.suppress(MPI.Exception):

@@ -17,7 +17,7 @@ from moempi.comm._link import HEADER_TAG, HEADER_WORDS, OFFER, Pending, poll
 from moempi.comm._pieces import check_out, piece, piece_size
 from moempi.comm._transport import Transport
 from moempi.comm._verdict import Report, is_shared, judge, make_report, name_ranks, shared
-from moempi.devices._arguments import as_int, inspect_movable, result_copy
+from moempi.devices._arguments import as_int, inspect_movable
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.devices._interface import Array, Buffer, Device
 from moempi.devices._lookup import device_of
@@ -83,7 +83,7 @@ class Meeting:
             half.whole = device.take(half.array)
             half.piece = piece(half.whole, length, part)
         if len(self._halves) == 2 and device.overlap(*(half.piece for half in self._halves)):
-            self._halves[0].piece = result_copy(device, self._halves[0].piece)
+            self._halves[0].piece = device.duplicate(self._halves[0].piece)
 
     def hold(self) -> Exception | None:
         """Make the transfers that both ends agree on, and return the error to raise, if any."""

@@ -117,12 +117,6 @@ def as_float(device: Device, buffer: Buffer, dtype: DType) -> Buffer:
     return out
 
 
-def result_copy(device: Device, buffer: Buffer) -> Buffer:
-    out = device.result(buffer.shape, buffer.dtype)
-    device.copy(buffer, out)
-    return out
-
-
 def as_rows(buffer: Buffer, leading: int = 1) -> Buffer:
     """A buffer as 2-D: its ``leading`` axes number the rows, and the others make up a row."""
     shape = buffer.shape

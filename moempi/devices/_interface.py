@@ -134,6 +134,12 @@ class Device(ABC):
     def copy(self, source: Buffer, out: Buffer) -> None:
         """Copy the bytes of ``source`` to ``out``, which has as many and does not overlap it."""
 
+    def duplicate(self, source: Buffer) -> Buffer:
+        """A ``result`` copy of a buffer."""
+        out = self.result(source.shape, source.dtype)
+        self.copy(source, out)
+        return out
+
     @abstractmethod
     def convert(self, source: Buffer, out: Buffer) -> None:
         """Copy summable ``source`` to float32 or float64 ``out``, rounding to nearest-even."""

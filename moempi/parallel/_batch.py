@@ -35,6 +35,7 @@ class Batch:
     def segments(self) -> Iterator[tuple[int, slice]]:
         """Each local expert's global id and the slice of its real rows, empty experts included."""
         plan = self.handle._plan
-        runs = zip(plan.layout.offsets.tolist(), plan.layout.counts.tolist(), strict=False)
+        starts, counts = plan.layout.segments(plan.layout.table)
+        runs = zip(starts.tolist(), counts.tolist(), strict=True)
         for expert, (start, count) in zip(plan.placement.local_experts, runs, strict=True):
             yield expert, slice(start, start + count)

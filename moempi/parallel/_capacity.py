@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._interface import Buffer, Routes, Segments
+from moempi.devices._interface import Buffer, Routes
 from moempi.parallel._journeys import post_all, values_home
 from moempi.parallel._placement import Placement
-from moempi.parallel._plan import Layout, SlotMaps, upload_tables
+from moempi.parallel._plan import Layout, SlotMaps
 
 if TYPE_CHECKING:
     from moempi.comm._call import Call
@@ -43,11 +43,11 @@ def keep_heaviest(
     weights: Buffer,
     routes: Routes,
     sent: HostArray,
-    by_source: HostArray,
+    layout: Layout,
     capacity: int,
 ) -> Buffer:
     """``ids`` with -1 in the slots that their expert's rank, shown all their weights, drops."""
-    device, layout = call.device, Layout(by_source, 1)
+    device = call.device
     slots = SlotMaps(device, placement, routes, sent, layout)
     home, visiting = slots.traffic
     mine = device.empty((home.total,), weights.dtype)
@@ -58,7 +58,7 @@ def keep_heaviest(
     call.reopen()
 
     device.scatter_rows([(arrived, by_row)], slots.rows.reshape((visiting.total, 1)))
-    segments = Segments(*upload_tables(device, layout.offsets[:-1], layout.counts))
+    segments = layout.segments(device.upload(layout.table))
     dropped = values_home(call, slots, device.mark_lightest(by_row.reshape(-1), segments, capacity))
     call.reopen()
     # A mark of 0 is within a quota of 1, and a mark of 1 is not.

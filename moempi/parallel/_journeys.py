@@ -10,9 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from moempi.comm._transport import Block, Wait
 from moempi.devices._dtypes import DType, HostArray
 from moempi.devices._interface import Buffer
+from moempi.devices.cpu._scatter import publish_rows
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Plan, Shares, SlotMaps, Traffic
 
@@ -28,7 +31,7 @@ def window_bytes(sources: Sequence[Buffer]) -> int:
 
 
 def _view(window: HostArray, start: int, rows: int, width: int, dtype: DType) -> HostArray:
-    return window[start : start + rows * width * dtype.itemsize].view(dtype).reshape(rows, width)
+    return np.ndarray((rows, width), dtype, window, start)
 
 
 def _published(window: HostArray, like: Sequence[Buffer], rows: int) -> list[HostArray]:
@@ -74,8 +77,6 @@ class Outbound:
                 self._arrived.append(device.empty((arriving, source.shape[1]), source.dtype))
             device.scatter_rows(list(zip(sources, self._packed, strict=True)), plan.tickets)
         if call.windows:
-            from moempi.devices.cpu._scatter import publish_rows
-
             rank = call.link.rank
             wanted = slice(far_end, home.spans[rank].start)
             views = _published(call.windows[rank], sources, len(sources[0]))

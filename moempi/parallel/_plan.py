@@ -11,23 +11,23 @@ import numpy as np
 from moempi.devices._arguments import check_rows
 from moempi.devices._dtypes import INT32, INT64, HostArray
 from moempi.devices._interface import Buffer, Device, Routes, Segments, Shape
+from moempi.devices.cpu._arrivals import COUNTS, lay_out_arrivals
 from moempi.parallel._placement import Placement
 
 
 class Shares:
     """How a buffer's rows are divided among the ranks, which stand in the placement's order."""
 
-    __slots__ = ("spans", "total")
+    __slots__ = ("spans", "starts", "total")
 
     def __init__(self, counts: list[int], order: list[int]) -> None:
         self.spans = spans = [slice(0)] * len(counts)
+        self.starts = starts = [0] * len(counts)
         total = 0
         for rank in order:
+            starts[rank] = total
             spans[rank] = slice(total, total := total + counts[rank])
         self.total = total
-
-    def starts(self) -> list[int]:
-        return [span.start for span in self.spans]
 
 
 class Traffic(NamedTuple):
@@ -40,21 +40,33 @@ class Traffic(NamedTuple):
 
 
 class Layout:
-    """Where the rows of this rank's experts are. Everything here is on the host."""
+    """Where the rows of this rank's L experts are, from the peers' numbers. All is on the host."""
 
-    def __init__(self, by_source: HostArray, alignment: int) -> None:
-        self.by_source = by_source
-        """``[W, L]`` rows that each rank sends to each local expert."""
-        ends = by_source.cumsum(axis=0)
-        self.counts: HostArray = ends[-1]
-        self.offsets = np.zeros(len(self.counts) + 1, INT64)
-        owned = self.counts if alignment == 1 else -(-self.counts // alignment) * alignment
-        owned.cumsum(out=self.offsets[1:])
-        self.num_rows = int(self.offsets[-1])
+    __slots__ = ("_experts", "_theirs", "num_rows", "padded", "table")
+
+    def __init__(self, theirs: HostArray, experts: int, alignment: int, extra: int = 0) -> None:
+        self._theirs, self._experts = theirs, experts
+        self.table = np.empty((len(theirs) + 2) * experts + 1 + extra, INT32)
+        """Offsets, counts and first rows, then ``extra`` free entries: one upload takes all."""
+        self.num_rows, real = lay_out_arrivals(theirs, experts, alignment, self.table)
         check_rows("expert rows", self.num_rows)
-        self.padded = alignment > 1 and self.num_rows != self.counts.sum()
-        self.first_rows: HostArray = ends - by_source + self.offsets[:-1]
-        """``[W, L]`` row at which each of those runs starts."""
+        self.padded = real != self.num_rows
+
+    @property
+    def by_source(self) -> HostArray:
+        """``[W, L]`` rows that each rank sends to each local expert."""
+        return self._theirs[:, COUNTS : COUNTS + self._experts]
+
+    def offsets(self, table: Buffer) -> Buffer:
+        return table[: self._experts + 1]
+
+    def segments(self, table: Buffer) -> Segments:
+        """Each expert's real rows."""
+        return Segments(table[: self._experts], table[self._experts + 1 : 2 * self._experts + 1])
+
+    def first_rows(self, table: Buffer) -> Buffer:
+        """Flat ``[W, L]`` row at which each rank's run for each expert starts."""
+        return table[2 * self._experts + 1 : (len(self._theirs) + 2) * self._experts + 1]
 
 
 class SlotMaps:
@@ -71,20 +83,21 @@ class SlotMaps:
         experts = np.argsort(np.argsort(order)[placement.owner], kind="stable")
         starts = np.empty_like(sent)
         starts[experts] = sent[experts].cumsum() - sent[experts]
-        self.home_runs = Segments(*upload_tables(device, starts, sent))
+        self.home_runs = Segments(*_upload_tables(device, starts, sent))
         """Each expert's run among the home slots."""
         self.home = device.place_slots(routes, self.home_runs, by_turn=False)
         """``[T, K]`` index of each of this rank's slots."""
 
         lengths = layout.by_source[order].ravel()
-        *runs, first = upload_tables(
-            device, lengths.cumsum() - lengths, lengths, layout.first_rows[order]
+        first_rows = layout.first_rows(layout.table).reshape(layout.by_source.shape)
+        *runs, first = _upload_tables(
+            device, lengths.cumsum() - lengths, lengths, first_rows[order]
         )
         self.rows = device.number_rows(Segments(*runs), self.traffic.visiting.total, first)
         """The expert row of each visiting slot."""
 
 
-def upload_tables(device: Device, *tables: HostArray) -> list[Buffer]:
+def _upload_tables(device: Device, *tables: HostArray) -> list[Buffer]:
     """Several small tables as flat int32 buffers, for the price of one."""
     joined = device.upload(np.concatenate(tables, axis=None, dtype=INT32, casting="unsafe"))
     stop = 0

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from moempi.comm._transport import Wait
-from moempi.devices._arguments import check_routes, check_rows, result_copy
+from moempi.devices._arguments import check_routes, check_rows
 from moempi.devices._dtypes import INT32, INT64, HostArray
-from moempi.devices._interface import NO_FAULT, Buffer, Device, Routes, Segments, Shape
+from moempi.devices._interface import Buffer, Device, Routes, Shape
+from moempi.devices.cpu._arrivals import COUNTS, CROSSING, TOKENS, tell_peers
 from moempi.parallel import _capacity
 from moempi.parallel._journeys import post_all
 from moempi.parallel._placement import Placement
-from moempi.parallel._plan import Layout, Plan, Shares, Traffic, upload_tables
+from moempi.parallel._plan import Layout, Plan, Shares, Traffic
 
 if TYPE_CHECKING:
     from moempi.comm._call import Call
-
-_TOKENS, _CROSSING, _COUNTS = range(3)
-"""Columns of what a rank tells each peer: its T, its tokens for the peer, its slots by expert."""
 
 
 class Routing(NamedTuple):
@@ -38,17 +36,10 @@ def count_routes(device: Device, placement: Placement, ids: Buffer) -> Routing:
     experts, by_rank = placement.num_experts, placement.experts_by_rank
     routes = device.route(ids, experts, placement.tables(device)[0], placement.size)
     tally = device.download(routes.tally)
-    if tally[-2] != NO_FAULT or tally[-1] != NO_FAULT:
+    numbers = np.empty((placement.size, COUNTS + by_rank.shape[1]), INT64)
+    if tell_peers(tally, by_rank, len(ids), numbers):
         check_routes(device, "topk_idx", ids, tally[-2:], experts)
-    numbers = np.empty((placement.size, _COUNTS + by_rank.shape[1]), INT64)
-    numbers[:, _TOKENS] = len(ids)
-    numbers[:, _CROSSING] = tally[experts:-2]
-    numbers[:, _COUNTS:] = tally[by_rank]
     return Routing(ids, routes, tally[:experts], numbers)
-
-
-def _by_source(placement: Placement, theirs: HostArray) -> HostArray:
-    return theirs[:, _COUNTS : _COUNTS + len(placement.local_experts)]
 
 
 def apply_capacity(
@@ -62,16 +53,14 @@ def apply_capacity(
 ) -> tuple[Routing, HostArray]:
     """This rank's routing and the others' numbers for it, after drops."""
     ids, routes, sent, _ = routing
-    by_source = _by_source(placement, theirs)
-    quota = _capacity.grant(call, placement, by_source, capacity)
+    layout = Layout(theirs, len(placement.local_experts), 1)
+    quota = _capacity.grant(call, placement, layout.by_source, capacity)
     if quota is None:
         if ids.dtype.kind == "u":  # The batch's dtype must not depend on whether a slot is dropped.
             routing = routing._replace(ids=_capacity.keep_earliest(call, ids, routes, sent))
         return routing, theirs
     if drop == "weight":
-        ids = _capacity.keep_heaviest(
-            call, placement, ids, weights, routes, sent, by_source, capacity
-        )
+        ids = _capacity.keep_heaviest(call, placement, ids, weights, routes, sent, layout, capacity)
     else:
         ids = _capacity.keep_earliest(call, ids, routes, quota)
     routing = count_routes(call.device, placement, ids)
@@ -92,13 +81,13 @@ class Planner:
         alignment: int,
     ) -> None:
         device, order = call.device, placement.order
-        home = Shares(routing.numbers[:, _CROSSING].tolist(), order)
-        visiting = Shares(theirs[:, _CROSSING].tolist(), order)
+        home = Shares(routing.numbers[:, CROSSING].tolist(), order)
+        visiting = Shares(theirs[:, CROSSING].tolist(), order)
         check_rows("arriving tokens", visiting.total)
-        layout = Layout(_by_source(placement, theirs), alignment)
-        starts, self._first_rows, offsets, counts = upload_tables(
-            device, np.array(home.starts()), layout.first_rows, layout.offsets, layout.counts
-        )
+        layout = Layout(theirs, len(placement.local_experts), alignment, extra=len(order))
+        layout.table[-len(order) :] = home.starts
+        table = device.upload(layout.table)
+        starts, self._first_rows = table[-len(order) :], layout.first_rows(table)
         self._call = call
         self._outbox, tickets = device.write_tickets(
             routing.routes, weights, *placement.tables(device), starts, home.total
@@ -106,19 +95,19 @@ class Planner:
         self._inbox = device.empty((visiting.total, self._outbox.shape[1]), INT32)
         labels = None
         if layout.padded:
-            labels = device.number_rows(Segments(offsets[:-1], counts), layout.num_rows)
+            labels = device.number_rows(layout.segments(table), layout.num_rows)
         self.plan = Plan(
             placement=placement,
             device=device,
             serial=call.context.dispatches + 1,
             leading=leading,
-            ids=result_copy(device, routing.ids),
+            ids=device.duplicate(routing.ids),
             routes=routing.routes,
             sent=routing.sent,
             traffic=Traffic(home, visiting),
-            peer_tokens=theirs[:, _TOKENS].tolist(),
+            peer_tokens=theirs[:, TOKENS].tolist(),
             layout=layout,
-            offsets=offsets,
+            offsets=layout.offsets(table),
             tickets=tickets,
             tokens=device.empty((visiting.total,), INT32),
             rows=device.empty((visiting.total, weights.shape[1]), INT32),
@@ -126,15 +115,27 @@ class Planner:
             labels=labels,
         )
 
-    def send_tickets(self) -> Wait:
-        home, visiting = self.plan.traffic
-        return post_all(self._call, self._outbox, home, self._inbox, visiting)
-
-    def read_tickets(self) -> None:
-        plan = self.plan
-        plan.device.read_tickets(
-            self._inbox, self._first_rows, plan.tokens, plan.rows, plan.weights
-        )
+    def deliver(self, start_rows: Callable[[], None]) -> None:
+        """Commit the call, send the tickets ahead of the rows, and read those that come."""
+        call, plan, outbox, inbox = self._call, self.plan, self._outbox, self._inbox
+        home, visiting = plan.traffic
+        size = 4 * outbox.shape[1]
+        # Every rank knows every T, so all agree on whether the tickets fit in the last round.
+        if plan.device.on_host and max(plan.peer_tokens) * size <= call.PARCEL_BYTES:
+            call.commit([outbox[span].tobytes() for span in home.spans])
+            start_rows()
+            spans = visiting.spans
+            parcels = [
+                call.parcel(rank, (spans[rank].stop - spans[rank].start) * size)
+                for rank in plan.placement.order
+            ]
+            inbox = np.ndarray(inbox.shape, INT32, b"".join(parcels))
+        else:
+            call.commit()
+            wait = post_all(call, outbox, home, inbox, visiting)
+            start_rows()
+            wait()
+        plan.device.read_tickets(inbox, self._first_rows, plan.tokens, plan.rows, plan.weights)
 
 
 def plan_slot_sum(plan: Plan, weights: Buffer) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moempi.devices._arguments import as_float
-from moempi.devices._dtypes import INT32, INT64, DType, wide_float
+from moempi.devices._dtypes import INT64, DType, wide_float
 from moempi.devices._interface import Buffer, Device
 from moempi.parallel._batch import Batch
 from moempi.parallel._journeys import Outbound, bring_home, values_home, window_bytes
@@ -27,30 +27,25 @@ def expand(
     layout = plan.layout
     outs = [device.result((layout.num_rows, it.shape[1]), it.dtype) for it in sources]
     weights = device.result(plan.weights.shape, plan.weights.dtype)
-    offsets = device.result(plan.offsets.shape, INT32)
-    ids = device.result((*plan.leading, plan.ids.shape[1]), plan.ids.dtype)
+    # The caller gets copies, so that nothing done to a batch can change its handle.
+    offsets = device.duplicate(plan.offsets)
+    ids = device.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
     outbound = Outbound(call, plan, sources)
-    call.commit()
-
     if planner is None:
+        call.commit()
         outbound.start()
     else:
-        wait = planner.send_tickets()
-        outbound.start()
-        wait()
-        planner.read_tickets()
+        planner.deliver(outbound.start)
     for part, rows, index, labels in outbound.parts():
         device.scatter_rows(list(zip(part, outs, strict=True)), rows, index, labels)
-    # The caller gets copies, so that nothing done to a batch can change its handle.
     device.copy(plan.weights, weights)
-    device.copy(plan.offsets, offsets)
-    device.copy(plan.ids, ids)
+    tables = layout.table[: 2 * len(plan.offsets) - 1].astype(INT64)
     return Batch(
         device.give(outs[0]),
         device.give(weights),
         device.give(outs[1]) if len(outs) > 1 else None,
-        layout.counts.copy(),
-        layout.offsets.copy(),
+        tables[len(plan.offsets) :],
+        layout.offsets(tables),
         device.give(offsets),
         device.give(ids),
         handle,
@@ -78,7 +73,7 @@ def reduce(
     out = device.result((len(index), width), y.dtype)
     their_starts = call.agree(
         device,
-        np.array(traffic.home.starts(), INT64)[:, None],
+        np.array(traffic.home.starts, INT64)[:, None],
         {"dtype": y.dtype, "width": width, "weighted_flag": weighted, **terms},
         serial=plan.serial,
         window=traffic.home.total * width * y.dtype.itemsize,

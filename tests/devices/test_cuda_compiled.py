@@ -17,7 +17,8 @@ from tests.backends import missing
 
 # Launch code declares its kernels when it is imported.
 for module in pkgutil.iter_modules(cuda.__path__):
-    importlib.import_module(f"{cuda.__name__}.{module.name}")
+    if module.name != "_torch":  # It needs torch, and has no kernels.
+        importlib.import_module(f"{cuda.__name__}.{module.name}")
 
 ROW_KERNELS = ("scatter_rows", "gather_rows", "reduce_rows", "scatter_gradient")
 WIDE = r"(?:v4\.[bfsu]32|v2\.[bfsu]64)"

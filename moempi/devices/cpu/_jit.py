@@ -29,7 +29,7 @@ class Kernel:
         self._variants: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self[None](*args)
+        return (self._variants.get(None) or self[None])(*args)
 
     def __getitem__(self, key: Hashable) -> Callable[..., Any]:
         return self._variants.get(key) or functools.partial(self._first_call, key)

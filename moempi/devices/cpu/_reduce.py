@@ -150,7 +150,9 @@ def _reduce_twice(
                 count = _valid_rows(rows, own, len(source), found)
                 count_ahead = _valid_rows(rows, min(own + 1, len(rows) - 1), len(source), ahead)
                 _look_up(weights, found, count, factors)
-                _sum_rows(source, found, count, factors, ahead, count_ahead, partials, scratch, False)
+                _sum_rows(
+                    source, found, count, factors, ahead, count_ahead, partials, scratch, False
+                )
         count_ahead = 0
         for j in range(_valid_rows(index, min(token + 1, stop - 1), len(partials), parts_ahead)):
             parts_ahead[count_ahead] = parts_ahead[j]

@@ -138,8 +138,8 @@ def _copy_pieces(start: int, stop: int, source: HostArray, out: HostArray) -> No
 
 
 def copy(device: Device, source: HostArray, out: HostArray) -> None:
-    source, out = source.reshape(-1).view(UINT8), out.reshape(-1).view(UINT8)
-    if len(out) <= _COPY_PIECE:
-        out[:] = source
+    if out.nbytes <= _COPY_PIECE and source.dtype is out.dtype and source.shape == out.shape:
+        out[...] = source
     else:
+        source, out = source.reshape(-1).view(UINT8), out.reshape(-1).view(UINT8)
         split(_copy_pieces, -(-len(out) // _COPY_PIECE), len(out), source, out)

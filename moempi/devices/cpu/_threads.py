@@ -85,12 +85,11 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> None:
     """Run ``kernel(start, stop, *args)`` over ``range(count)``, which moves about ``nbytes``."""
-    threads = min(count, nbytes // BYTES_PER_THREAD)
-    share = thread_count() if threads > 1 else 1
+    share = thread_count() if nbytes >= 2 * BYTES_PER_THREAD and count > 1 else 1
     if share == 1:
         kernel(0, count, *args)
         return
-    threads = min(threads, share)
+    threads = min(count, nbytes // BYTES_PER_THREAD, share)
     bounds = [count * part // threads for part in range(threads + 1)]
     futures = []
     try:
