@@ -112,6 +112,7 @@ def test_a_rank_takes_its_share_of_16_cores(monkeypatch, environment, allowed, s
 
 def test_split_covers_the_range_once_and_passes_errors_on(monkeypatch):
     monkeypatch.setattr(_threads, "thread_count", lambda: 3)
+    monkeypatch.setattr(_threads, "_PIECES_PER_THREAD", 1)
     seen, together = [], threading.Barrier(3, timeout=60)
     _threads.split(lambda *span: (seen.append(span), together.wait()), 10, 1 << 30)
     assert sorted(seen) == [(0, 3), (3, 6), (6, 10)]

@@ -6,15 +6,18 @@ other ranks, and it may be used from several threads at once.
 
 import contextlib
 import functools
+import itertools
 import os
 import re
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 BYTES_PER_THREAD = 1 << 20
 """The least memory traffic that is worth waking a thread for."""
+_PIECES_PER_THREAD = 8
 
 _LOCAL_SIZE_VARIABLES = (
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -89,18 +92,27 @@ def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> No
     if share == 1:
         kernel(0, count, *args)
         return
-    threads = min(count, nbytes // BYTES_PER_THREAD, share)
-    bounds = [count * part // threads for part in range(threads + 1)]
-    futures = []
-    try:
-        while len(bounds) > 2:
+    # Threads take pieces as they come free, so one that wakes late holds nobody up.
+    pieces = min(count, nbytes // BYTES_PER_THREAD, share * _PIECES_PER_THREAD)
+    spans = deque(itertools.pairwise(count * piece // pieces for piece in range(pieces + 1)))
+
+    def work(take: Callable[[], tuple[int, int]]) -> None:
+        while True:
             try:
-                futures.append(_pool(share - 1).submit(kernel, bounds[-2], bounds[-1], *args))
-            except RuntimeError:  # The interpreter is exiting, so do the rest here.
-                break
-            bounds.pop()
-        kernel(0, bounds[-1], *args)
+                start, stop = take()
+            except IndexError:
+                return
+            kernel(start, stop, *args)
+
+    futures: list[Future[None]] = []
+    try:
+        with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no work.
+            for _ in range(min(share, pieces) - 1):
+                futures.append(_pool(share - 1).submit(work, spans.pop))
+        work(spans.popleft)
     finally:
+        spans.clear()
+        futures = [future for future in futures if not future.cancel()]
         wait(futures)
     for future in futures:
         future.result()

@@ -1,0 +1,31 @@
+import re
+
+import pytest
+
+from tests.jobs import ROOT, describe, run_job
+
+CHECK = """
+matrices = np.stack([np.random.default_rng(e).random((64, 64), "f4") for e in range(8)])
+wanted = np.einsum("tk,th,tkhj->tj", topk_weights, x, matrices[topk_idx])
+np.testing.assert_allclose(out, wanted, rtol=1e-4)
+print("right")
+"""
+
+
+@pytest.mark.job
+def test_the_example_gives_the_dense_result():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    result = run_job(example + CHECK, 4)
+    assert (result.returncode, result.stdout.count("right")) == (0, 4), describe(result)
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+                ]
