@@ -144,8 +144,8 @@ print("" if verdict["usable"] else verdict["reason"] or "not usable")' "$scratch
         env MOEMPI_TRANSPORT=$transport mpiexec -n 2 "${apart[@]}" "${pytest[@]}" tests/comm tests/parallel
 done
 
-step "moempi bench" 6 "${moempi[@]}" bench --device gpu --preset deepseek
-step "peers" 6 "$python" scripts/compare_peers.py --device gpu
+step "moempi bench" 6 "${moempi[@]}" bench --device gpu --preset deepseek --rows local,round_trip --repeats 5
+step "peers" 6 "$python" scripts/compare_peers.py --device gpu --preset deepseek --repeats 5
 
 say "Summary"
 printf '%s\n' "${table[@]}"
