@@ -3,8 +3,6 @@
 The names here and in ``moempi.torch`` are public. Everything else is private.
 """
 
-import typing as _typing
-
 from moempi.comm._allgather import all_gather, partial_allgather
 from moempi.comm._alltoall import exchange_counts, global_gather, global_scatter
 from moempi.comm._group import Group
@@ -18,9 +16,7 @@ from moempi.ops._permute import moe_permute
 from moempi.ops._pruning import limit_by_capacity, prune_gate_by_capacity, random_routing
 from moempi.ops._unpermute import moe_unpermute
 from moempi.parallel._balance import balance_experts
-
-if _typing.TYPE_CHECKING:
-    from moempi.parallel._layer import ExpertParallel
+from moempi.parallel._layer import ExpertParallel
 
 __all__ = [
     "ExpertParallel",
@@ -47,17 +43,3 @@ __all__ = [
     "select_device",
     "topk_gate",
 ]
-
-
-if not _typing.TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # The layer needs Numba, which takes too long to load for ``import moempi``.
-        if name != "ExpertParallel":
-            raise AttributeError(f"module 'moempi' has no attribute {name!r}")
-        from moempi.parallel._layer import ExpertParallel
-
-        return ExpertParallel
-
-    def __dir__() -> list[str]:
-        return list(__all__)

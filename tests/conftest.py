@@ -1,5 +1,7 @@
 """Fixtures and settings for the whole suite."""
 
+import collections
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -29,6 +31,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     settings.load_profile("long" if config.getoption("long") else "quick")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where ``-rs`` would print one for each test."""
+    reports = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(it.longrepr[2].removeprefix("Skipped: ") for it in reports)
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"SKIPPED [{count}] {reason}", yellow=True)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

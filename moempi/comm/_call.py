@@ -114,6 +114,8 @@ class Call:
         self._fixed = _FIXED.pack(OK, _digest(tuple(self._terms.items())), serial, window or 0)
         theirs = self.swap(numbers)
         self._open = False
+        if last:
+            self.link.check_still_waiting()
         if device is not None:
             self.device = device
             self._transport = self.context.transport(device)

@@ -20,7 +20,7 @@ from moempi.comm._ending import bound_exit
 from moempi.comm._verdict import name_ranks
 from moempi.devices._dtypes import HostArray
 
-HEADER_TAG, TEXT_TAG, DATA_TAG = range(3)
+HEADER_TAG, TEXT_TAG, DATA_TAG, TIMEOUT_TAG = range(4)
 HEADER_WORDS = 384
 """The most int64 words in a header, which MPI libraries then send eagerly."""
 HEADER_BYTES = 8 * HEADER_WORDS
@@ -203,9 +203,21 @@ class Link:
                 header, pending = np.array([notice], np.int64), self.begin()
                 for peer in self.peers:
                     self.send(pending, header, peer, HEADER_TAG)
+                    if notice == TIMED_OUT:
+                        self.send(pending, header, peer, TIMEOUT_TAG)
                 _test_all(pending.requests)
         if notice == TIMED_OUT:
             bound_exit()
+
+    def check_still_waiting(self, peer: int = MPI.ANY_SOURCE) -> None:
+        """Raise if a header just received is stale, because its sender has since timed out.
+
+        The notice in the stream of headers is behind that one, and shows only in a further round.
+        """
+        status = MPI.Status()
+        # A probe may look before it makes progress, so one is not enough.
+        if any(self.comm.Iprobe(peer, TIMEOUT_TAG, status) for _ in range(2)):
+            self.check_notices({status.source: TIMED_OUT})
 
     def check_notices(self, status: dict[int, int]) -> None:
         """Raise if any of these first header words, by rank, says that its sender has gone."""

@@ -15,7 +15,7 @@ import numpy as np
 from moempi.comm._context import Context
 from moempi.comm._link import HEADER_TAG, HEADER_WORDS, OFFER, Pending, poll
 from moempi.comm._pieces import check_out, piece, piece_size
-from moempi.comm._transport import Transport
+from moempi.comm._transport import Transport, Wait
 from moempi.comm._verdict import Report, is_shared, judge, make_report, name_ranks, shared
 from moempi.devices._arguments import as_int, inspect_movable
 from moempi.devices._dtypes import INT64, HostArray
@@ -35,6 +35,7 @@ class _Half:
     report: Report
     whole: Buffer = None
     piece: Buffer = None
+    wait: Wait | None = None
 
 
 class Meeting:
@@ -100,10 +101,17 @@ class Meeting:
             verdict = None if offer is None else self._judge(half, offer)
             if verdict is not None:
                 self._verdicts.append(verdict)
+                # A peer that makes two calls for these halves raises now, and skips its second.
+                if offer["alone"]:
+                    waiting = [other for other in waiting if other.peer != half.peer]
+                elif len(self._halves) == 1:
+                    self._context.offers.pop((half.peer, half.role), None)
             elif offer is not None and offer["alone"]:
                 self._move([half])  # That peer's next call may be what the other half waits for.
             elif offer is not None:
                 together.append(half)
+                if self.device.on_host:  # Devices start both at once, as NCCL needs.
+                    half.wait = self._post(self._context.transport(self.device), half)
         self._move(together)
         link.wait(sent)
         if self._in_collective:
@@ -168,6 +176,7 @@ class Meeting:
         for peer in answered():
             _, header = listening.pop(peer)
             link.check_notices({peer: int(header[0])})
+            link.check_still_waiting(peer)
             if header[0] == OFFER:
                 for role, offer in json.loads(header[1:].tobytes().rstrip(b"\0")).items():
                     self._context.offers[peer, role] = offer
@@ -200,10 +209,14 @@ class Meeting:
             else:
                 batches.setdefault(transport, []).append(half)
         for transport, batch in batches.items():
-            sends = [(half.peer, half.piece) for half in batch if half.role == "send"]
-            receives = [(half.peer, half.piece) for half in batch if half.role == "receive"]
-            transport.post(self.device, sends, receives)()
+            for wait in [half.wait or self._post(transport, half) for half in batch]:
+                wait()
             transport.finish()
             for half in batch:
                 if half.role == "receive":
                     self.device.put_back(half.whole, half.array)
+
+    def _post(self, transport: Transport, half: _Half) -> Wait:
+        blocks = [(half.peer, half.piece)]
+        sends, receives = (blocks, []) if half.role == "send" else ([], blocks)
+        return transport.post(self.device, sends, receives)

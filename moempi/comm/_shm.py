@@ -7,6 +7,7 @@ the call before, and reads it only after committing. So no further locking is ne
 import contextlib
 import ctypes
 import errno
+import itertools
 import mmap
 import shutil
 import sys
@@ -21,6 +22,7 @@ from moempi.comm._node import Node
 from moempi.devices._dtypes import UINT8, HostArray
 
 _SMALLEST = 1 << 18
+_RETRY_EVERY = 100
 _MADV_POPULATE_WRITE = 23
 
 
@@ -49,6 +51,7 @@ class SharedWindow:
         self._sizes = dict.fromkeys(node.ranks, 0)
         self._refused = sys.maxsize
         """The smallest total that the node has been unable to give."""
+        self._attempts = itertools.count(1)
 
     def reserve(self, wanted: Sequence[int]) -> dict[int, HostArray]:
         """Each node rank's part, with at least its ``wanted`` bytes; or none, on all of them."""
@@ -77,15 +80,15 @@ class SharedWindow:
             for rank, size in self._sizes.items()
         }
         total = sum(sizes.values())
-        if total >= self._refused:
+        if total >= self._refused and next(self._attempts) % _RETRY_EVERY:
             return False
         # Leave half for the MPI library, whose own segments also fill on demand.
         if self._all(total <= (free_bytes() + sum(self._sizes.values())) // 2):
             self.close()
             if self._allocate(sizes):
-                self._sizes = sizes
+                self._sizes, self._refused = sizes, sys.maxsize
                 return True
-        self._refused = total
+        self._refused = min(self._refused, total)
         return False
 
     def _allocate(self, sizes: dict[int, int]) -> bool:

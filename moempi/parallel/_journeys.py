@@ -8,19 +8,19 @@ launch serves all of them.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from moempi.comm._transport import Block, Wait
 from moempi.devices._dtypes import DType, HostArray
 from moempi.devices._interface import Buffer
-from moempi.devices.cpu._scatter import publish_rows
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Plan, Shares, SlotMaps, Traffic
 
 if TYPE_CHECKING:
     from moempi.comm._call import Call
+    from moempi.devices.cpu._device import CpuDevice
 
 _ALIGNMENT = 64
 
@@ -81,7 +81,7 @@ class Outbound:
             wanted = slice(far_end, home.spans[rank].start)
             views = _published(call.windows[rank], sources, len(sources[0]))
             for source, view in zip(sources, views, strict=True):
-                publish_rows(source, plan.tickets, wanted, view)
+                cast("CpuDevice", device).publish_rows(source, plan.tickets, wanted, view)
 
     def start(self) -> None:
         if self._far:

@@ -86,4 +86,5 @@ def emulated_gpus(monkeypatch):
     monkeypatch.setattr("moempi.cli.run._layer.Experts", HostExperts)
     monkeypatch.setattr(_nccl, "load_nccl", lambda: nccl)
     monkeypatch.setattr(_library, "is_cuda_aware", lambda: True)
+    monkeypatch.setattr(_library, "checks_cuda_at_run_time", lambda: True)
     return gpu

@@ -98,6 +98,11 @@ class TestOnTheHost:
         assert remedy in doctor()["ranks"][0]["no_gpu"]
 
 
+def for_peers(transport):
+    """What "auto" takes: a rank that is alone sets nothing up."""
+    return transport if WORLD.size > 1 else "mpi"
+
+
 @pytest.mark.mpi
 @pytest.mark.usefixtures("emulated_gpus")
 class TestOnEmulatedGpus:
@@ -105,9 +110,15 @@ class TestOnEmulatedGpus:
         data = doctor()
         assert usable(data) == {"mpi", "cuda-mpi", "nccl"}
         assert data["transports"]["mpi"]["passed"] == ["host", "gpu"]
-        assert data["chosen"]["gpu"]["transport"] == "nccl"
+        assert data["chosen"]["gpu"]["transport"] == for_peers("nccl")
         text = command("doctor").out
-        for part in ("Emulated GPU", "2.27.7", ", CUDA-aware", "go by nccl", "0 errors"):
+        for part in (
+            "Emulated GPU",
+            "2.27.7",
+            ", CUDA-aware",
+            f"go by {for_peers('nccl')}",
+            "0 errors",
+        ):
             assert part in text
 
     def test_one_rank_lacks_nccl_and_cuda_support(self, doctor, monkeypatch):
@@ -123,7 +134,7 @@ class TestOnEmulatedGpus:
     def test_ranks_share_a_gpu(self, doctor, emulated_gpus):
         emulated_gpus.runtime.name = "the only one"
         data = doctor()
-        assert data["chosen"]["gpu"]["transport"] == ("cuda-mpi" if WORLD.size > 1 else "nccl")
+        assert data["chosen"]["gpu"]["transport"] == for_peers("cuda-mpi")
         assert ("shares its GPU" in data["transports"]["nccl"]["reason"]) == (WORLD.size > 1)
 
     def test_nccl_that_does_not_start_is_passed_over(self, doctor, monkeypatch):
@@ -134,7 +145,7 @@ class TestOnEmulatedGpus:
             assert "NCCL did not start" in said(data, "warning", "transport")
             assert (usable(data), data["chosen"]["gpu"]["transport"]) == (
                 {"mpi", "cuda-mpi"},
-                "cuda-mpi",
+                for_peers("cuda-mpi"),
             )
             monkeypatch.setenv("MOEMPI_TRANSPORT", "nccl")
             assert "NCCL_DEBUG" in said(doctor(ok=False), "error", "transport")

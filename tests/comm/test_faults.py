@@ -53,8 +53,8 @@ def before_moving(action):
     '''Run an action after this rank's next commit, when the others count on its rows.'''
     from moempi.comm._call import Call
     real = Call.commit
-    def commit(call):
-        real(call)
+    def commit(*args):
+        real(*args)
         Call.commit = real
         action()
     Call.commit = commit
@@ -125,11 +125,11 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
     check(result, {0: early, 1: late}, succeeds=True)
 
 
-def test_every_other_kind_of_wait_is_bounded():
+def test_every_other_kind_of_wait_is_bounded_and_the_late_rank_raises_too():
     result = job(
         """
         groups = [moempi.Group(timeout=30) for _ in range(5)]
-        spare = MPI.COMM_WORLD.Dup()
+        spare, _ = MPI.COMM_WORLD.Dup(), moempi.ExpertParallel
         if rank == 0:
             for group in groups:
                 group._context.link.timeout = 0.3
@@ -140,7 +140,12 @@ def test_every_other_kind_of_wait_is_bounded():
             attempt(groups[4].close)
             attempt(lambda: moempi.Group(spare, timeout=0.3))
         MPI.COMM_WORLD.Barrier()
-        if rank == 1:  # Some MPIs cannot finalise with a collective left open.
+        if rank == 1:
+            attempt(moempi.partial_recv, np.ones(2), 0, 1, 0, groups[0])
+            attempt(moempi.partial_send, np.ones(2), 0, 1, 0, groups[1])
+            attempt(moempi.ExpertParallel, 4, groups[2])
+            attempt(groups[4].close)
+            # Some MPIs cannot finalise with a collective left open.
             attempt(lambda: moempi.Group(spare, timeout=0.3))
         MPI.COMM_WORLD.Ibarrier().Wait()
         """,
@@ -148,7 +153,8 @@ def test_every_other_kind_of_wait_is_bounded():
     )
     names = ["partial_send", "partial_recv", "ExpertParallel", "exchange_counts", "close", "Group"]
     lines = [f"TimeoutError: {name} timed out after 0.3 s waiting for rank 1" for name in names]
-    check(result, {0: lines}, succeeds=True)
+    late = ["TimeoutError: .* since rank 0 timed out"] * 4 + ["TimeoutError: Group"]
+    check(result, {0: lines, 1: late}, succeeds=True)
 
 
 @pytest.mark.parametrize(("transport", "emulated"), ROUTES)
@@ -165,7 +171,9 @@ def test_a_rank_that_hangs_in_mid_exchange_and_the_job_still_ends(transport, emu
         """,
         2,
     )
-    lines = ["TimeoutError: dispatch timed out .* for rank 1", "RuntimeError: .* cannot be used"]
+    # Through shared memory, a dispatch needs nothing more of a rank that has committed.
+    stuck = "combine" if transport == "shm" else "dispatch"
+    lines = [f"TimeoutError: {stuck} timed out .* for rank 1", "RuntimeError: .* cannot be used"]
     check(result, {0: lines}, succeeds=False)
     assert "an alarm ends this rank" in result.stderr
 
@@ -332,13 +340,14 @@ def test_a_rank_killed_in_mid_exchange_ends_the_job_and_leaves_no_window(transpo
                     say(line.split()[5])
         MPI.COMM_WORLD.Barrier()
         if rank == 1:
-            before_moving(lambda: os.kill(os.getpid(), signal.SIGKILL))
+            before_moving(lambda: (say("dying"), os.kill(os.getpid(), signal.SIGKILL)))
         step()
         say("wrongly finished")
         """,
         3,
     )
     assert result.returncode != 0
+    assert "dying" in said(result, 1), describe(result)
     assert "wrongly finished" not in result.stdout
     files = said(result, 0)
     assert len(files) == (3 if transport == "shm" else 0), describe(result)

@@ -103,6 +103,37 @@ def test_an_error_raises_on_both_and_changes_nothing(backend, group, change, err
 
 @several_ranks
 @on("cpu/shm")
+def test_an_error_ends_sendrecv_although_the_peers_second_call_never_comes(backend, group):
+    x = np.ones(2, "f4")
+    for _ in range(2):
+        if RANK == 0:
+            with pytest.raises(ValueError, match="the dtype is"):
+                moempi.partial_sendrecv(x, 1, x.copy(), 1, 1, 0, group)
+        elif RANK == 1:
+            with pytest.raises(ValueError, match="the dtype is"):
+                moempi.partial_recv(np.ones(2), 0, 1, 0, group)
+        still_works(backend, group)
+    assert not group._context.offers
+
+
+@several_ranks
+@on("cpu/shm")
+def test_one_half_of_sendrecv_does_not_wait_for_the_other(backend, group):
+    x, out = np.full(100_000, RANK), np.full(100_000, -1)
+    if RANK == 0 and SIZE > 2:
+        assert (moempi.partial_sendrecv(x, 1, out, 2, 1, 0, group) == 2).all()
+    elif RANK == 1 and SIZE > 2:
+        assert (moempi.partial_sendrecv(x, 2, out, 0, 1, 0, group) == 0).all()
+        moempi.partial_send(x, 2, 1, 0, group)
+    elif RANK == 2:
+        for _ in range(2):
+            assert (moempi.partial_recv(out, 1, 1, 0, group) == 1).all()
+        moempi.partial_send(x, 0, 1, 0, group)
+    still_works(backend, group)
+
+
+@several_ranks
+@on("cpu/shm")
 @pytest.mark.parametrize("call", [moempi.partial_send, moempi.partial_recv])
 def test_two_ranks_in_the_same_role_raise(backend, group, call):
     if RANK < 2:

@@ -224,6 +224,8 @@ def test_windows_grow_and_too_little_shared_memory_falls_back(backend, monkeypat
         monkeypatch.setattr(_shm, "free_bytes", lambda: 2**40)
         monkeypatch.setattr(_shm, "_populate", lambda _: True)
         assert uses_windows(500)
+        monkeypatch.setattr(_shm, "_RETRY_EVERY", 1)
+        assert uses_windows(12_000)
 
 
 @pytest.mark.parametrize("visible", [1, 2, 8])

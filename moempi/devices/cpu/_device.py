@@ -86,6 +86,7 @@ class CpuDevice(Device):
     read_tickets = _tickets.read_tickets
     scatter_rows = _scatter.scatter_rows
     gather_rows = _scatter.gather_rows
+    publish_rows = _scatter.publish_rows
     reduce_rows = _reduce.reduce_rows
     reduce_twice = _reduce.reduce_twice
     scatter_gradient = _reduce.scatter_gradient

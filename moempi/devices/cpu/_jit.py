@@ -1,4 +1,7 @@
-"""Compile Numba kernels on first use, with a disk cache that many ranks can share."""
+"""Compile Numba kernels on first use, with a disk cache that many ranks can share.
+
+Numba is slow to import, so declaring a kernel does not need it.
+"""
 
 import functools
 import inspect
@@ -7,9 +10,6 @@ import zlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
-
-import numba
-from numba.core.registry import cpu_target
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,6 +42,8 @@ class Kernel:
         return self._variants[key](*args)
 
     def _type(self, name: str, value: Any) -> Any:
+        import numba
+
         found = numba.typeof(value)
         if isinstance(found, numba.types.Array):
             return found.copy(layout="C", readonly=name not in self._writes)
@@ -55,10 +57,14 @@ def kernel(*, writes: tuple[str, ...]) -> Callable[[Callable[..., Any]], Kernel]
 
 def inline(function: Callable[P, T]) -> Callable[P, T]:
     """Make a function callable from kernels."""
+    import numba
+
     return cast(Callable[P, T], numba.njit(forceinline=True, error_model="numpy")(function))
 
 
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+    import numba
+
     # Numba keeps one index file for each function name and rewrites it without a lock, so ranks
     # that compile different variants at once could end up with each other's code. A name for each
     # variant makes all racing writers write the same thing.
@@ -75,6 +81,9 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callab
 @functools.cache
 def _build_stamp() -> int:
     """A checksum of what shapes the code: Numba alone would miss helpers in other files."""
+    import numba
+    from numba.core.registry import cpu_target
+
     target = cpu_target.target_context.codegen().magic_tuple()
     stamp = zlib.crc32(repr((target, numba.config.BOUNDSCHECK)).encode())
     here = Path(__file__).parent

@@ -124,7 +124,9 @@ def _publish(
     finish_streaming()
 
 
-def publish_rows(source: HostArray, tickets: HostArray, wanted: slice, out: HostArray) -> None:
+def publish_rows(
+    device: Device, source: HostArray, tickets: HostArray, wanted: slice, out: HostArray
+) -> None:
     """Copy each token that has a ticket index within ``wanted`` to the same row of ``out``."""
     out = out.view(UINT8)
     stream = out.size >= STREAM_BYTES
