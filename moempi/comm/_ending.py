@@ -17,6 +17,7 @@ from mpi4py import MPI
 EXIT_GRACE = 20
 """Seconds that a process with a failed group gets to shut MPI down."""
 _TICK = 0.1
+_timed_out = threading.Event()
 
 
 def abort_job(message: str) -> NoReturn:
@@ -48,23 +49,24 @@ def abort_on_uncaught_error() -> None:
         sys.excepthook = hook
 
 
-@functools.cache
 def bound_exit() -> None:
     """Limit the time spent exiting: ``MPI_Finalize`` would wait for the ranks that went missing."""
+    _timed_out.set()
+    atexit.register(arm_exit_alarm)
 
-    def arm() -> None:
-        # mpi4py finalises after the interpreter has stopped, when only a signal can interrupt.
-        if not MPI.Is_finalized():
-            note = (
-                f"a call timed out, so an alarm ends this rank if MPI takes {EXIT_GRACE} s to stop"
-            )
-            with contextlib.suppress(OSError, ValueError):
-                print(f"moempi: {note}", file=sys.stderr, flush=True)
-            with contextlib.suppress(ValueError):
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(EXIT_GRACE)
 
-    atexit.register(arm)
+def arm_exit_alarm() -> None:
+    """Call at exit, before anything that waits for other ranks."""
+    if not _timed_out.is_set() or MPI.Is_finalized():
+        return
+    _timed_out.clear()
+    note = f"a call timed out, so an alarm ends this rank if MPI takes {EXIT_GRACE} s to stop"
+    with contextlib.suppress(OSError, ValueError):
+        print(f"moempi: {note}", file=sys.stderr, flush=True)
+    # mpi4py finalises after the interpreter has stopped, when only a signal can interrupt.
+    with contextlib.suppress(ValueError):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(EXIT_GRACE)
 
 
 class _Watchdog:

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import itertools
 import mmap
+import secrets
 import shutil
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 from mpi4py import MPI
 
+from moempi.comm import _leftovers
 from moempi.comm._ending import abort_after
 from moempi.comm._link import Link
 from moempi.comm._node import Node
@@ -47,6 +49,7 @@ class SharedWindow:
         self._link = link
         self._node = node
         self._window: MPI.Win | None = None
+        self._name = min(link.share(secrets.token_hex(8), node.ranks).values())
         self._parts: dict[int, HostArray] = {}
         self._sizes = dict.fromkeys(node.ranks, 0)
         self._refused = sys.maxsize
@@ -55,6 +58,8 @@ class SharedWindow:
 
     def reserve(self, wanted: Sequence[int]) -> dict[int, HostArray]:
         """Each node rank's part, with at least its ``wanted`` bytes; or none, on all of them."""
+        if self._window == MPI.WIN_NULL:  # It was freed at exit, and this is a later exit handler.
+            return {}
         for rank, size in self._sizes.items():
             if wanted[rank] > size:
                 return self._parts if self._grow(wanted) else {}
@@ -70,8 +75,7 @@ class SharedWindow:
         self._sizes = dict.fromkeys(self._sizes, 0)
         if window is not None:
             with abort_after(self._link.timeout, "MPI_Win_free"):
-                window.Unlock_all()
-                window.Free()
+                _leftovers.free(self._name)
 
     def _grow(self, wanted: Sequence[int]) -> bool:
         # Growing is slow, so leave room for the next, slightly larger batch.
@@ -105,6 +109,7 @@ class SharedWindow:
             return False
         window.Lock_all(MPI.MODE_NOCHECK)
         self._window = window
+        _leftovers.remember(self._name, window)
         for index, (rank, size) in enumerate(sizes.items()):
             memory = np.asarray(window.Shared_query(index)[0], UINT8)
             start = -memory.ctypes.data % mmap.PAGESIZE

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import textwrap
 
 import pytest
@@ -391,6 +392,26 @@ def test_a_missing_mpi_library_says_what_to_install():
     assert "pip install mpich" in result.stderr
 
 
-def test_a_normal_job_exits_quietly_with_its_groups_open():
-    result = job('layer("auto", 60); moempi.all_gather(np.ones(1))', 2)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+@pytest.mark.parametrize("ending", ["pass", "MPI.Finalize()"])
+def test_a_normal_job_exits_quietly_with_its_groups_open(ending):
+    # MPICH over libfabric aborts if it is finalised with a window open.
+    libfabric = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    body = f"""
+        import atexit
+        atexit.register(lambda: MPI.Is_finalized() or step())
+        _, step = layer("auto", 60)
+        layer("auto", 60)
+        try:
+            with layer("auto", 60)[0]:
+                raise KeyError
+        except KeyError:
+            {ending}
+        """
+    result = job(body, 2, env=libfabric)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", ""), describe(result)
+
+
+def test_python_m_mpi4py_still_aborts_at_once_with_a_window_open(tmp_path):
+    program = tmp_path / "job.py"
+    program.write_text(PRELUDE + 'layer("auto", 600); sys.exit(3) if rank else time.sleep(600)')
+    assert run_job([sys.executable, "-m", "mpi4py", program], 2).returncode != 0
