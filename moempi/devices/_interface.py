@@ -323,7 +323,8 @@ class Device(ABC):
     ) -> None:
         """Make the partial sums in ``span``, and add all of them up. A device may fuse the two.
 
-        ``index`` names each row of the span at most once. What the span holds afterwards is open.
+        ``index`` names each row of the span at most once, and at most one of them for a token. What
+        the span holds afterwards is open.
         """
         self.reduce_rows(source, rows, weights, partials[span])
         self.reduce_rows(partials, index, None, out)

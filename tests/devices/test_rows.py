@@ -55,13 +55,17 @@ def check_scatter(rig, sources, rows, num_rows, index=None, labels=None, offset=
         assert_same(rig.get(buffer), out)
 
 
-def check_reduce(rig, source, rows, weights, offset=0):
+def summed(source, rows, weights=None):
     sums = np.zeros((len(rows), source.shape[1]), wide(source.dtype))
     with np.errstate(all="ignore"):
         for token, row in filled_slots(rows, len(source)):
             term = source[row].astype(sums.dtype)
             sums[token] += term if weights is None else weights[row] * term
-        wanted = sums.astype(source.dtype)
+        return sums.astype(source.dtype)
+
+
+def check_reduce(rig, source, rows, weights, offset=0):
+    wanted = summed(source, rows, weights)
     out = rig.put(untouched(wanted.shape, wanted.dtype), offset=offset)
     rig.device.reduce_rows(rig.put(source), rig.put(rows), rig.put(weights), out)
     assert_same(rig.get(out), wanted)
@@ -133,6 +137,21 @@ def test_sums_rows_from_left_to_right(rig, rng, dtype, width, offset):
     rows[3], rows[4, :5] = -1, -1
     check_reduce(rig, source, rows, None, offset)
     check_reduce(rig, source, rows, spread(rng, 30, wide(dtype)), offset)
+
+
+@each_float
+@pytest.mark.parametrize("span", [slice(0, 0), slice(8, 16), slice(16, 24)], ids=str)
+def test_sums_twice_with_a_rounding_between(rig, rng, dtype, span):
+    source, weights = spread(rng, (30, 200), dtype), spread(rng, 30, wide(dtype))
+    rows, partials = garbage(rng, (span.stop - span.start, 4), 30), spread(rng, (24, 200), dtype)
+    index = np.full((12, 3), -1, np.int32)
+    for column in range(3):  # Three ranks' shares, whose rows are in the order of their tokens.
+        index[np.sort(rng.permutation(12)[:8]), column] = np.arange(8) + 8 * column
+    given = [rig.put(array) for array in (source, rows, weights, partials)]
+    out = rig.put(untouched((12, 200), dtype))
+    rig.device.reduce_twice(*given, span, rig.put(index), out)
+    partials[span] = summed(source, rows, weights)
+    assert_same(rig.get(out), summed(partials, index))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
