@@ -19,6 +19,10 @@ _ROUTES = [
     pytest.param("gpu", None, marks=pytest.mark.gpu, id="gpu"),
 ]
 everywhere = pytest.mark.parametrize(("backend", "transport"), _ROUTES, indirect=["backend"])
+on_every_path = pytest.mark.parametrize(
+    ("backend", "transport"), [("cpu", "windows"), *_ROUTES], indirect=["backend"]
+)
+"""``everywhere``, for tests of the layer that use the ``group`` fixture."""
 
 
 def on(*routes):
@@ -31,6 +35,21 @@ def several_ranks(test):
     """A test about what ranks do to each other. Alone it has no subject, and is deselected."""
     test.__test__ = SIZE > 1
     return test
+
+
+def node_ranks():
+    node = WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    ranks = node.allgather(RANK)
+    node.Free()
+    return ranks
+
+
+def make_group(transport, **options):
+    """Also takes ``"windows"``: shared memory in which even a small batch goes as a large one."""
+    group = moempi.Group(transport="shm" if transport == "windows" else transport, **options)
+    if transport == "windows":
+        group._context.may_open_mailbox = False
+    return group
 
 
 def pretend(monkeypatch, *, nccl=True, cuda_aware=True):
@@ -57,5 +76,5 @@ def group(groups, backend, transport, monkeypatch):
         pretend(monkeypatch)
     key = backend.name, transport
     if key not in groups:
-        groups[key] = moempi.Group(transport=transport, timeout=90)
+        groups[key] = make_group(transport, timeout=90)
     return groups[key]

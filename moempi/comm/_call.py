@@ -12,8 +12,6 @@ round, so everything that can fail, allocation included, comes before it.
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import struct
 from collections.abc import Container, Mapping, Sequence
 from types import TracebackType
@@ -21,7 +19,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from moempi.comm._link import FAILED, HEADER_BYTES, OK
+from moempi.comm._link import COMMON_BYTES, FAILED, HEADER_BYTES, OK
+from moempi.comm._terms import Terms, opening_terms
 from moempi.comm._transport import Block, Transport, Wait
 from moempi.comm._verdict import judge, make_report, shared
 from moempi.devices._dtypes import HostArray
@@ -29,23 +28,28 @@ from moempi.devices._interface import Device
 
 if TYPE_CHECKING:
     from moempi.comm._context import Context
+    from moempi.comm._mailbox import Mailbox
 
 _WORDS = 4
 _FIXED = struct.Struct(f"{_WORDS}q")
-_COMMON_BYTES = 24
+_NO_HEADER = bytes(_FIXED.size)
 _NO_NUMBERS = np.empty((0, 0), np.int64)
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest(terms: tuple[tuple[str, object], ...]) -> int:
-    text = repr([(name, str(value)) for name, value in terms])
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 class Call:
     """Use as a context manager round all of a collective's work, its checks included."""
 
-    __slots__ = ("_fixed", "_open", "_terms", "_transport", "context", "device", "link", "windows")
+    __slots__ = (
+        "_fixed",
+        "_open",
+        "_operation",
+        "_terms",
+        "_transport",
+        "context",
+        "device",
+        "link",
+        "windows",
+    )
     device: Device
     PARCEL_BYTES = HEADER_BYTES - _FIXED.size
 
@@ -54,13 +58,14 @@ class Call:
         self.link = context.link
         self.windows: dict[int, HostArray] = {}
         """The shared memory of each rank on this node, if the call asked for it and got it."""
-        self._terms: dict[str, object] = {"operation": operation}
-        self._fixed = bytes(_FIXED.size)
+        self._operation = operation
+        self._terms: tuple[Terms, ...] = ()
+        self._fixed = _NO_HEADER
         self._open = True
         self._transport: Transport | None = None
 
     def __enter__(self) -> Call:
-        self.context.enter(str(self._terms["operation"]))
+        self.context.enter(self._operation)
         return self
 
     def __exit__(
@@ -88,7 +93,7 @@ class Call:
         self,
         device: Device | None = None,
         numbers: HostArray | None = None,
-        terms: Mapping[str, object] | None = None,
+        terms: Terms | Mapping[str, object] | None = None,
         *,
         serial: int = 0,
         window: int | None = None,
@@ -99,7 +104,7 @@ class Call:
         Args:
             device: Where the rows are, if the call moves any.
             numbers: ``[size, n]`` int64, a row for each rank. The terms must settle n.
-            terms: What all ranks must have in common. Values are hashable and compared as text.
+            terms: What all ranks must have in common.
             serial: The dispatch whose handle is used. Unlike a term, it changes at every step.
             window: Bytes of shared memory that this rank could use, if the operation uses any.
             last: Whether this round also commits.
@@ -109,9 +114,9 @@ class Call:
         """
         if device is not None:
             self.context.check_device(device)
-            self._terms["array_location"] = "the host" if device.on_host else "a GPU"
-        self._terms.update(terms or ())
-        self._fixed = _FIXED.pack(OK, _digest(tuple(self._terms.items())), serial, window or 0)
+        self._state(
+            device, terms if isinstance(terms, Terms) else Terms(terms or {}), serial, window
+        )
         theirs = self.swap(numbers)
         self._open = False
         if last:
@@ -123,6 +128,31 @@ class Call:
                 self.windows = self.context.reserve(self.link.inbox[:, 3].tolist())
         self._open = not last
         return theirs
+
+    def _state(self, device: Device | None, terms: Terms, serial: int, window: int | None) -> None:
+        opening = opening_terms(self._operation, None if device is None else device.on_host)
+        self._terms = opening, terms
+        self._fixed = _FIXED.pack(OK, opening.digest ^ terms.digest, serial, window or 0)
+
+    def mailbox(self, device: Device, terms: Terms, serial: int = 0) -> Mailbox | None:
+        """The group's mailbox, if it can have one. Whether to ask must follow from the terms."""
+        context = self.context
+        if context.may_open_mailbox:
+            self.agree(device, None, terms, serial=serial)
+            self._open = False
+            context.open_mailbox()
+            self._open = True
+        if context.mailbox is None or context.mailbox.freed_at_exit():
+            return None
+        self._state(device, terms, serial, None)
+        return context.mailbox
+
+    def meet(self, mailbox: Mailbox, *, last: bool = False) -> None:
+        """A round on the terms given to ``mailbox``, which needs no message if all is well."""
+        self._open = False
+        if not mailbox.meet(self._fixed[:COMMON_BYTES]):
+            self._round([self._fixed] * self.link.size)
+        self._open = not last
 
     def swap(self, numbers: HostArray | None = None) -> HostArray:
         """A further round, with an all-to-all of ``[size, n]`` int64 numbers."""
@@ -144,7 +174,7 @@ class Call:
 
     def _round(self, headers: Sequence[bytes]) -> None:
         self._open = False
-        if not self.link.swap_headers(headers, self._fixed[:_COMMON_BYTES]):
+        if not self.link.swap_headers(headers, self._fixed[:COMMON_BYTES]):
             raise self._verdict(None)
 
     def commit(self, parcels: Sequence[bytes] | None = None) -> None:
@@ -182,6 +212,9 @@ class Call:
 
     def _verdict(self, error: Exception | None) -> Exception:
         self.link.check_notices(dict(enumerate(self.link.inbox[:, 0].tolist())))
-        terms = self._terms | {"handle": f"from dispatch {_FIXED.unpack(self._fixed)[2]}"}
+        terms: dict[str, object] = {"operation": self._operation}
+        for part in self._terms:
+            terms.update(part.values)
+        terms["handle"] = f"from dispatch {_FIXED.unpack(self._fixed)[2]}"
         verdict = judge(self.link.share(make_report(terms, error)))
         return verdict or shared(ValueError("the ranks disagree on the arguments of this call"))

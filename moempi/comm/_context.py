@@ -10,6 +10,7 @@ from moempi.comm._call import Call
 from moempi.comm._choice import settle
 from moempi.comm._direct import HostTransport
 from moempi.comm._link import Link
+from moempi.comm._mailbox import Mailbox, open_mailbox
 from moempi.comm._node import Node
 from moempi.comm._shm import SharedWindow
 from moempi.comm._transport import Transport, runtime_of
@@ -33,6 +34,8 @@ class Context:
         """Point-to-point offers that came before their call, by peer and role."""
         self.device_transport: str | None = None
         """The name of the whole group's transport for device arrays, once it is settled."""
+        self.may_open_mailbox = self.shares_memory
+        self.mailbox: Mailbox | None = None
         self._thread_level = MPI.Query_thread()
         self._lock = threading.Lock() if self._thread_level == MPI.THREAD_MULTIPLE else _only_caller
         self._host = HostTransport(self.link)
@@ -93,6 +96,11 @@ class Context:
             self._window = SharedWindow(self.link, self.node())
         return self._window.reserve(wanted)
 
+    def open_mailbox(self) -> None:
+        """Call on all ranks, straight after a round."""
+        self.may_open_mailbox = False
+        self.mailbox = open_mailbox(self.link, self.node())
+
     def sync_windows(self) -> None:
         if self._window is not None:
             self._window.sync()
@@ -135,6 +143,9 @@ class Context:
         self._close_transports(abort=False)
         if self._window is not None:
             self._window.close()
+        if self.mailbox is not None:
+            self.mailbox.close()
+            self.mailbox = None
         if self._node is not None:
             self._node.comm.Free()
         self.link.comm.Free()

@@ -24,6 +24,8 @@ HEADER_TAG, TEXT_TAG, DATA_TAG, TIMEOUT_TAG = range(4)
 HEADER_WORDS = 384
 """The most int64 words in a header, which MPI libraries then send eagerly."""
 HEADER_BYTES = 8 * HEADER_WORDS
+COMMON_BYTES = 24
+"""The start of a header, which is the same from all ranks if all is well."""
 OK, FAILED, OFFER, LEFT, TIMED_OUT = range(5)
 """A header's first word."""
 
@@ -79,6 +81,8 @@ class Link:
         """What is being waited for, for error messages."""
         self.failure: str | None = None
         """Why the link is out of use, if it is."""
+        self.rounds = 0
+        """How many the whole group has held."""
         self.held: list[object] = []
         """Requests and buffers of the call in progress."""
         self._received = bytearray(self.size * HEADER_BYTES)
@@ -137,6 +141,7 @@ class Link:
         # Every call makes a few rounds, so this does without the helpers above.
         comm, inbox, pending = self.comm, self.headers, Pending()
         self.held.append(pending)
+        self.rounds += 1
         requests = pending.requests
         for peer in self.peers:
             if peer not in skip:
@@ -214,9 +219,9 @@ class Link:
 
         The notice in the stream of headers is behind that one, and shows only in a further round.
         """
-        status = MPI.Status()
+        probe, status = self.comm.Iprobe, MPI.Status()
         # A probe may look before it makes progress, so one is not enough.
-        if any(self.comm.Iprobe(peer, TIMEOUT_TAG, status) for _ in range(2)):
+        if probe(peer, TIMEOUT_TAG, status) or probe(peer, TIMEOUT_TAG, status):
             self.check_notices({status.source: TIMED_OUT})
 
     def check_notices(self, status: dict[int, int]) -> None:

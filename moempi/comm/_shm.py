@@ -58,12 +58,26 @@ class SharedWindow:
 
     def reserve(self, wanted: Sequence[int]) -> dict[int, HostArray]:
         """Each node rank's part, with at least its ``wanted`` bytes; or none, on all of them."""
-        if self._window == MPI.WIN_NULL:  # It was freed at exit, and this is a later exit handler.
+        if self.freed_at_exit():
             return {}
         for rank, size in self._sizes.items():
             if wanted[rank] > size:
                 return self._parts if self._grow(wanted) else {}
         return self._parts
+
+    def allocate(self, sizes: dict[int, int]) -> dict[int, HostArray]:
+        """Replace the parts with ones of these sizes; or return none, on all node ranks."""
+        # Leave half for the MPI library, whose own segments also fill on demand.
+        if self._all(sum(sizes.values()) <= (free_bytes() + sum(self._sizes.values())) // 2):
+            self.close()
+            if self._open(sizes):
+                self._sizes = sizes
+                return self._parts
+        return {}
+
+    def freed_at_exit(self) -> bool:
+        """Whether the caller is an exit handler that runs too late to use the window."""
+        return self._window == MPI.WIN_NULL
 
     def sync(self) -> None:
         if self._window is not None:
@@ -86,16 +100,13 @@ class SharedWindow:
         total = sum(sizes.values())
         if total >= self._refused and next(self._attempts) % _RETRY_EVERY:
             return False
-        # Leave half for the MPI library, whose own segments also fill on demand.
-        if self._all(total <= (free_bytes() + sum(self._sizes.values())) // 2):
-            self.close()
-            if self._allocate(sizes):
-                self._sizes, self._refused = sizes, sys.maxsize
-                return True
+        if self.allocate(sizes):
+            self._refused = sys.maxsize
+            return True
         self._refused = min(self._refused, total)
         return False
 
-    def _allocate(self, sizes: dict[int, int]) -> bool:
+    def _open(self, sizes: dict[int, int]) -> bool:
         info = MPI.Info.Create({"alloc_shared_noncontig": "true"})
         window = None
         with (

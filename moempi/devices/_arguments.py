@@ -65,27 +65,39 @@ def check_ndim(name: str, shape: Shape, ndim: int, meaning: str) -> None:
         raise ValueError(f"{name} has shape {shape}; pass a {ndim}-D array, {meaning}")
 
 
+def check_movable(name: str, dtype: DType) -> None:
+    if dtype.hasobject or not dtype.itemsize:
+        raise TypeError(f"{name} has dtype {dtype}; pass an array of a fixed-size dtype")
+
+
+def check_summable(name: str, dtype: DType) -> None:
+    if dtype not in SUMMABLE and _native(dtype) not in SUMMABLE:
+        raise TypeError(f"{name} has dtype {dtype}; pass float16, bfloat16, float32 or float64")
+
+
+def check_integers(name: str, dtype: DType) -> None:
+    if dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {dtype}; pass integers")
+
+
 def inspect_movable(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
     """The shape and dtype of an array whose elements are plain bytes."""
     shape, dtype = device.inspect(array)
-    if dtype.hasobject or not dtype.itemsize:
-        raise TypeError(f"{name} has dtype {dtype}; pass an array of a fixed-size dtype")
+    check_movable(name, dtype)
     return shape, dtype
 
 
 def inspect_summable(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
     """The shape and dtype of an array that kernels can sum."""
     shape, dtype = device.inspect(array)
-    if dtype not in SUMMABLE and _native(dtype) not in SUMMABLE:
-        raise TypeError(f"{name} has dtype {dtype}; pass float16, bfloat16, float32 or float64")
+    check_summable(name, dtype)
     return shape, dtype
 
 
 def inspect_ids(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
     """The shape and dtype of an array of integers."""
     shape, dtype = device.inspect(array)
-    if dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {dtype}; pass integers")
+    check_integers(name, dtype)
     return shape, dtype
 
 
@@ -100,6 +112,11 @@ def give_numbers(device: Device, buffer: Buffer, like: DType) -> Array:
     if not like.isnative:
         buffer = buffer.byteswap(inplace=True).view(buffer.dtype.newbyteorder())
     return device.give(buffer)
+
+
+def weight_dtype(dtype: DType) -> DType:
+    """What ``take_weights`` makes of a summable dtype."""
+    return wide_float(_native(dtype))
 
 
 def take_weights(device: Device, array: Array) -> Buffer:

@@ -155,6 +155,8 @@ class TorchHostDevice(CpuDevice):
             _ask_for_huge_pages(tensor)
         return np.asarray(_Lender(tensor, shape, dtype.itemsize)).view(dtype)
 
+    duplicate = Device.duplicate
+
     def give(self, buffer: HostArray) -> Array:
         theirs = TORCH_DTYPES.get(buffer.dtype)
         if theirs is None:

@@ -1,10 +1,10 @@
 """What ``dispatch`` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import Array
+from moempi.devices._dtypes import INT64, HostArray
+from moempi.devices._interface import Array, Buffer, Device
 from moempi.parallel._plan import Handle
 
 
@@ -39,3 +39,23 @@ class Batch:
         runs = zip(starts.tolist(), counts.tolist(), strict=True)
         for expert, (start, count) in zip(plan.placement.local_experts, runs, strict=True):
             yield expert, slice(start, start + count)
+
+
+def make_batch(
+    device: Device, handle: Handle, outs: Sequence[Buffer], weights: Buffer, offsets: Buffer
+) -> Batch:
+    """A batch over ``result`` buffers for the rows, any scales and the weights, filled or not."""
+    plan = handle._plan
+    # The caller gets copies, so that nothing done to a batch can change its handle.
+    ids = device.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
+    tables = plan.layout.table[: 2 * len(offsets) - 1].astype(INT64)
+    return Batch(
+        device.give(outs[0]),
+        device.give(weights),
+        device.give(outs[1]) if len(outs) > 1 else None,
+        tables[len(offsets) :],
+        tables[: len(offsets)],
+        device.give(device.duplicate(offsets)),
+        device.give(ids),
+        handle,
+    )

@@ -1,33 +1,49 @@
 """Check the arguments of the layer's calls, and turn them into 2-D buffers."""
 
+import functools
 import math
+from typing import TypeAlias
 
+from moempi.comm._terms import Terms
 from moempi.devices._arguments import (
+    as_int,
     as_rows,
+    check_integers,
+    check_movable,
     check_ndim,
     check_rows,
     check_shape,
     check_slots,
-    inspect_ids,
-    inspect_movable,
+    check_summable,
     inspect_summable,
     take_numbers,
     take_weights,
+    weight_dtype,
 )
 from moempi.devices._dtypes import DType
 from moempi.devices._interface import Array, Buffer, Device, Shape
 from moempi.parallel._placement import Placement
-from moempi.parallel._plan import Handle, Plan
+from moempi.parallel._plan import Handle, Plan, Request
+from moempi.parallel._small import AnyPlan
 
 DROP_POLICIES = ("position", "weight")
+Form: TypeAlias = tuple[Shape, DType]
 
 
-def leading_shape(device: Device, x: Array) -> Shape:
-    shape, _ = inspect_movable(device, "x", x)
-    if not shape:
-        raise ValueError("x has no axes; pass [..., width] tokens")
-    check_rows("tokens in x", math.prod(shape[:-1]))
-    return shape[:-1]
+def take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
+    """The tokens and, if there are any, their scales, once they are checked."""
+    tokens = as_rows(device.take(x), len(leading))
+    return [tokens] if scale is None else [tokens, as_rows(device.take(scale), len(leading))]
+
+
+def token_terms(x: Form, scale: Form | None, leading: Shape) -> dict[str, object]:
+    """Check the tokens and their scales, and say what ranks must agree on."""
+    for name, form in ("x", x), ("scale", scale):
+        if form is not None:
+            check_movable(name, form[1])
+            _check_leading(name, form[0], leading, "width")
+    scales = None if scale is None else f"{scale[0][-1]} x {scale[1]}"
+    return {"dtype": x[1], "width": x[0][-1], "scale_of_a_token": scales}
 
 
 def _check_leading(name: str, shape: Shape, leading: Shape, last: str) -> None:
@@ -36,40 +52,64 @@ def _check_leading(name: str, shape: Shape, leading: Shape, last: str) -> None:
         raise ValueError(f"{name} has shape {shape}; pass one row for each token: [{wanted}]")
 
 
-def take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
-    """The tokens and, if there are any, their scales."""
-    arrays = {"x": x} if scale is None else {"x": x, "scale": scale}
-    for name, array in arrays.items():
-        _check_leading(name, inspect_movable(device, name, array)[0], leading, "width")
-    return [as_rows(device.take(array), len(leading)) for array in arrays.values()]
+@functools.lru_cache(maxsize=1024)
+def _dispatch_terms(
+    layer: Terms,
+    x: Form,
+    ids: Form,
+    weights: Form,
+    scale: Form | None,
+    capacity: int | None,
+    drop: str,
+) -> Terms:
+    """All the checks that need only shapes and dtypes, which seldom change between steps."""
+    check_movable("x", x[1])
+    if not x[0]:
+        raise ValueError("x has no axes; pass [..., width] tokens")
+    leading = x[0][:-1]
+    check_rows("tokens in x", math.prod(leading))
+    check_integers("topk_idx", ids[1])
+    _check_leading("topk_idx", ids[0], leading, "k")
+    check_slots("topk_idx", math.prod(leading), ids[0][-1])
+    check_summable("topk_weights", weights[1])
+    check_shape("topk_weights", weights[0], ids[0], "the shape of topk_idx")
+    routing = {"k": ids[0][-1], "weight_dtype": weight_dtype(weights[1])}
+    options = {"capacity": capacity, "drop": drop}
+    return Terms({**layer.values, **token_terms(x, scale, leading), **routing, **options})
 
 
-def token_terms(sources: list[Buffer]) -> dict[str, object]:
-    scale = f"{sources[1].shape[1]} x {sources[1].dtype}" if len(sources) > 1 else None
-    return {"dtype": sources[0].dtype, "width": sources[0].shape[1], "scale_of_a_token": scale}
-
-
-def take_routing(
-    device: Device, topk_idx: Array, topk_weights: Array, leading: Shape
-) -> tuple[Buffer, Buffer]:
-    shape, _ = inspect_ids(device, "topk_idx", topk_idx)
-    _check_leading("topk_idx", shape, leading, "k")
-    check_slots("topk_idx", math.prod(leading), shape[-1])
-    weights_shape, _ = inspect_summable(device, "topk_weights", topk_weights)
-    check_shape("topk_weights", weights_shape, shape, "the shape of topk_idx")
-    return (
-        as_rows(take_numbers(device, topk_idx), len(leading)),
-        as_rows(take_weights(device, topk_weights), len(leading)),
+def take_request(
+    device: Device,
+    layer: Terms,
+    x: Array,
+    topk_idx: Array,
+    topk_weights: Array,
+    scale: Array | None,
+    capacity: int | None,
+    drop: str,
+) -> Request:
+    if capacity is not None:
+        capacity = as_int("capacity", capacity, 0, 2**63 - 1)
+    _check_drop(drop)
+    inspect = device.inspect
+    form, scales = inspect(x), None if scale is None else inspect(scale)
+    terms = _dispatch_terms(
+        layer, form, inspect(topk_idx), inspect(topk_weights), scales, capacity, drop
     )
+    leading = form[0][:-1]
+    ids = as_rows(take_numbers(device, topk_idx), len(leading))
+    weights = as_rows(take_weights(device, topk_weights), len(leading))
+    sources = take_tokens(device, x, scale, leading)
+    return Request(device, terms, leading, sources, ids, weights, capacity, drop)
 
 
-def check_drop(drop: object) -> None:
+def _check_drop(drop: object) -> None:
     if not isinstance(drop, str) or drop not in DROP_POLICIES:
         error = ValueError if isinstance(drop, str) else TypeError
         raise error(f"drop is {drop!r:.40}; pass 'position' or 'weight'")
 
 
-def plan_of(handle: object, placement: Placement, device: Device) -> Plan:
+def plan_of(handle: object, placement: Placement, device: Device) -> AnyPlan:
     if not isinstance(handle, Handle):
         raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
     plan = handle._plan
@@ -84,7 +124,7 @@ def plan_of(handle: object, placement: Placement, device: Device) -> Plan:
     return plan
 
 
-def take_expert_rows(device: Device, name: str, rows: Array, plan: Plan) -> tuple[Buffer, DType]:
+def take_expert_rows(device: Device, name: str, rows: Array, plan: AnyPlan) -> tuple[Buffer, DType]:
     """Summable ``[R, H]`` rows, and the dtype that they came in."""
     shape, dtype = inspect_summable(device, name, rows)
     check_ndim(name, shape, 2, "[rows, width]")
@@ -92,7 +132,7 @@ def take_expert_rows(device: Device, name: str, rows: Array, plan: Plan) -> tupl
     return take_numbers(device, rows), dtype
 
 
-def take_row_values(device: Device, name: str, values: Array, plan: Plan) -> Buffer:
+def take_row_values(device: Device, name: str, values: Array, plan: AnyPlan) -> Buffer:
     shape, _ = inspect_summable(device, name, values)
     if shape != (plan.layout.num_rows, 1):
         check_shape(name, shape, (plan.layout.num_rows,), "the shape of batch.weights")

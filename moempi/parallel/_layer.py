@@ -3,11 +3,12 @@
 import numpy as np
 
 from moempi.comm._group import GroupLike, context_of
+from moempi.comm._terms import Terms
 from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts, give_numbers
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.devices._interface import Array
 from moempi.devices._lookup import device_of
-from moempi.parallel import _inputs, _planning, _steps
+from moempi.parallel import _inputs, _small, _steps
 from moempi.parallel._batch import Batch
 from moempi.parallel._journeys import window_bytes
 from moempi.parallel._placement import Placement, as_owners, describe_owners
@@ -44,12 +45,13 @@ class ExpertParallel:
             self._alignment = as_int("alignment", alignment, 1)
             self._rank_invariant = as_flag("rank_invariant", rank_invariant)
             owner = as_owners(placement, num_experts, size)
-            self._terms: dict[str, object] = {
+            terms = {
                 "number_of_experts": num_experts,
                 "placement": describe_owners(owner),
                 "alignment": self._alignment,
                 "rank_invariant_flag": self._rank_invariant,
             }
+            self._terms = Terms(terms)
             call.agree(None, None, self._terms, last=True)
             self._placement = Placement(owner, rank, size, self._context.node().ranks)
         self._load = np.zeros(num_experts, INT64)
@@ -88,32 +90,18 @@ class ExpertParallel:
         Returns:
             The rows of this rank's experts.
         """
-        placement = self._placement
+        placement, alignment, invariant = self._placement, self._alignment, self._rank_invariant
         with self._context.call("dispatch") as call:
             device = device_of(x=x, topk_idx=topk_idx, topk_weights=topk_weights, scale=scale)
-            if capacity is not None:
-                capacity = as_int("capacity", capacity, 0, 2**63 - 1)
-            _inputs.check_drop(drop)
-            leading = _inputs.leading_shape(device, x)
-            ids, weights = _inputs.take_routing(device, topk_idx, topk_weights, leading)
-            sources = _inputs.take_tokens(device, x, scale, leading)
-
-            routing = wanted = _planning.count_routes(device, placement, ids)
-            terms = self._terms | _inputs.token_terms(sources)
-            terms.update(k=ids.shape[1], weight_dtype=weights.dtype, capacity=capacity, drop=drop)
-            theirs = call.agree(device, routing.numbers, terms, window=window_bytes(sources))
-            if capacity is not None:
-                routing, theirs = _planning.apply_capacity(
-                    call, placement, routing, weights, theirs, capacity, drop
-                )
-            planner = _planning.Planner(
-                call, placement, routing, weights, theirs, leading, self._alignment
+            request = _inputs.take_request(
+                device, self._terms, x, topk_idx, topk_weights, scale, capacity, drop
             )
-            if self._rank_invariant:
-                _planning.plan_slot_sum(planner.plan, weights)
-            batch = _steps.expand(call, Handle(planner.plan), sources, planner)
+            done = None
+            if device.on_host and capacity is None and not invariant:
+                done = _small.dispatch(call, placement, request, alignment)
+            batch, named = done or _steps.dispatch(call, placement, request, alignment, invariant)
             self._context.dispatches += 1
-            self._load += wanted.sent
+            self._load += named
             return batch
 
     def redispatch(self, x: Array, handle: Handle, *, scale: Array | None = None) -> Batch:
@@ -121,8 +109,9 @@ class ExpertParallel:
         with self._context.call("redispatch") as call:
             device = device_of(x=x, scale=scale)
             plan = _inputs.plan_of(handle, self._placement, device)
+            scales = None if scale is None else device.inspect(scale)
+            terms = _inputs.token_terms(device.inspect(x), scales, plan.leading)
             sources = _inputs.take_tokens(device, x, scale, plan.leading)
-            terms = _inputs.token_terms(sources)
             call.agree(device, None, terms, serial=plan.serial, window=window_bytes(sources))
             return _steps.expand(call, handle, sources)
 
@@ -142,7 +131,7 @@ class ExpertParallel:
             device = device_of(y=y)
             plan = _inputs.plan_of(handle, self._placement, device)
             rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
-            out = _steps.reduce(call, device, plan, rows, as_flag("weighted", weighted), {})
+            out = _steps.reduce(call, device, plan, rows, as_flag("weighted", weighted))
             return give_numbers(device, out, dtype)
 
     def dispatch_backward(
@@ -165,10 +154,9 @@ class ExpertParallel:
             values = None
             if grad_weights is not None:
                 values = _inputs.take_row_values(device, "grad_weights", grad_weights, plan)
-            terms = {"grad_weights_argument": "absent" if values is None else "given"}
-            grad_x = _steps.reduce(call, device, plan, rows, False, terms)
+            grad_x = _steps.reduce(call, device, plan, rows, False, values is not None)
             if values is not None:
-                values = device.give(_steps.weight_gradients(call, plan, values))
+                values = device.give(_steps.weight_gradients(call, plan.full, values))
             return give_numbers(device, grad_x, dtype), values
 
     def combine_backward(
@@ -188,7 +176,7 @@ class ExpertParallel:
         """
         with self._context.call("combine_backward") as call:
             device = device_of(grad_out=grad_out, y=y)
-            plan = _inputs.plan_of(handle, self._placement, device)
+            plan = _inputs.plan_of(handle, self._placement, device).full
             weighted = as_flag("weighted", weighted)
             rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
             gradient = _inputs.take_output_gradient(device, grad_out, rows, plan)
@@ -205,7 +193,7 @@ class ExpertParallel:
         Slots are counted before drops. With ``reset``, counting starts again after this call.
         """
         with self._context.call("load") as call:
-            terms = self._terms | {"reset_flag": as_flag("reset", reset)}
+            terms = {**self._terms.values, "reset_flag": as_flag("reset", reset)}
             loads = call.agree(None, np.tile(self._load, (call.link.size, 1)), terms, last=True)
             if reset:
                 self._load[:] = 0

@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from moempi.devices._arguments import check_rows
-from moempi.devices._dtypes import INT32, INT64, HostArray
+from moempi.comm._terms import Terms
+from moempi.devices._arguments import as_float, check_rows
+from moempi.devices._dtypes import INT32, INT64, DType, HostArray, wide_float
 from moempi.devices._interface import Buffer, Device, Routes, Segments, Shape
 from moempi.devices.cpu._arrivals import COUNTS, lay_out_arrivals
 from moempi.parallel._placement import Placement
+
+if TYPE_CHECKING:
+    from moempi.parallel._small import SmallPlan
+
+
+class Request(NamedTuple):
+    """The checked arguments of a dispatch, with 2-D buffers."""
+
+    device: Device
+    terms: Terms
+    leading: Shape
+    """The tokens' axes."""
+    sources: list[Buffer]
+    """The tokens, and their scales if there are any."""
+    ids: Buffer
+    weights: Buffer
+    capacity: int | None
+    drop: str
 
 
 class Shares:
@@ -42,10 +61,10 @@ class Traffic(NamedTuple):
 class Layout:
     """Where the rows of this rank's L experts are, from the peers' numbers. All is on the host."""
 
-    __slots__ = ("_experts", "_theirs", "num_rows", "padded", "table")
+    __slots__ = ("_experts", "num_rows", "padded", "table", "theirs")
 
     def __init__(self, theirs: HostArray, experts: int, alignment: int, extra: int = 0) -> None:
-        self._theirs, self._experts = theirs, experts
+        self.theirs, self._experts = theirs, experts
         self.table = np.empty((len(theirs) + 2) * experts + 1 + extra, INT32)
         """Offsets, counts and first rows, then ``extra`` free entries: one upload takes all."""
         self.num_rows, real = lay_out_arrivals(theirs, experts, alignment, self.table)
@@ -55,7 +74,7 @@ class Layout:
     @property
     def by_source(self) -> HostArray:
         """``[W, L]`` rows that each rank sends to each local expert."""
-        return self._theirs[:, COUNTS : COUNTS + self._experts]
+        return self.theirs[:, COUNTS : COUNTS + self._experts]
 
     def offsets(self, table: Buffer) -> Buffer:
         return table[: self._experts + 1]
@@ -66,7 +85,7 @@ class Layout:
 
     def first_rows(self, table: Buffer) -> Buffer:
         """Flat ``[W, L]`` row at which each rank's run for each expert starts."""
-        return table[2 * self._experts + 1 : (len(self._theirs) + 2) * self._experts + 1]
+        return table[2 * self._experts + 1 : (len(self.theirs) + 2) * self._experts + 1]
 
 
 class SlotMaps:
@@ -108,7 +127,7 @@ def _upload_tables(device: Device, *tables: HostArray) -> list[Buffer]:
 class Handle:
     """The routes of one dispatch. It is opaque, and can be used any number of times."""
 
-    _plan: Plan
+    _plan: Plan | SmallPlan
 
     def __repr__(self) -> str:
         return f"<handle of dispatch {self._plan.serial}>"
@@ -147,6 +166,16 @@ class Plan:
     slot_sum: tuple[Buffer, Buffer] | None = None
     """With ``rank_invariant``: a token's home slots by ascending expert, and their weights."""
 
+    @property
+    def full(self) -> Plan:
+        """Itself; a ``SmallPlan`` has to work this out."""
+        return self
+
     @functools.cached_property
     def slots(self) -> SlotMaps:
         return SlotMaps(self.device, self.placement, self.routes, self.sent, self.layout)
+
+
+def weights_for(device: Device, weights: Buffer, rows: DType) -> Buffer:
+    """Weights in the dtype in which such rows are summed."""
+    return as_float(device, weights, wide_float(rows))

@@ -72,23 +72,22 @@ class Planner:
 
     def __init__(
         self,
-        call: Call,
+        device: Device,
         placement: Placement,
         routing: Routing,
         weights: Buffer,
-        theirs: HostArray,
+        layout: Layout,
         leading: Shape,
-        alignment: int,
+        serial: int,
     ) -> None:
-        device, order = call.device, placement.order
+        """``layout`` has an extra entry for each rank."""
+        theirs, order = layout.theirs, placement.order
         home = Shares(routing.numbers[:, CROSSING].tolist(), order)
         visiting = Shares(theirs[:, CROSSING].tolist(), order)
         check_rows("arriving tokens", visiting.total)
-        layout = Layout(theirs, len(placement.local_experts), alignment, extra=len(order))
         layout.table[-len(order) :] = home.starts
         table = device.upload(layout.table)
         starts, self._first_rows = table[-len(order) :], layout.first_rows(table)
-        self._call = call
         self._outbox, tickets = device.write_tickets(
             routing.routes, weights, *placement.tables(device), starts, home.total
         )
@@ -99,7 +98,7 @@ class Planner:
         self.plan = Plan(
             placement=placement,
             device=device,
-            serial=call.context.dispatches + 1,
+            serial=serial,
             leading=leading,
             ids=device.duplicate(routing.ids),
             routes=routing.routes,
@@ -115,9 +114,9 @@ class Planner:
             labels=labels,
         )
 
-    def deliver(self, start_rows: Callable[[], None]) -> None:
+    def deliver(self, call: Call, start_rows: Callable[[], None]) -> None:
         """Commit the call, send the tickets ahead of the rows, and read those that come."""
-        call, plan, outbox, inbox = self._call, self.plan, self._outbox, self._inbox
+        plan, outbox, inbox = self.plan, self._outbox, self._inbox
         home, visiting = plan.traffic
         size = 4 * outbox.shape[1]
         # Every rank knows every T, so all agree on whether the tickets fit in the last round.

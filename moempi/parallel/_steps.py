@@ -2,69 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from moempi.comm._terms import Terms
 from moempi.devices._arguments import as_float
-from moempi.devices._dtypes import INT64, DType, wide_float
+from moempi.devices._dtypes import INT64, DType, HostArray
 from moempi.devices._interface import Buffer, Device
-from moempi.parallel._batch import Batch
+from moempi.parallel import _small
+from moempi.parallel._batch import Batch, make_batch
 from moempi.parallel._journeys import Outbound, bring_home, values_home, window_bytes
-from moempi.parallel._plan import Handle, Plan
-from moempi.parallel._planning import Planner
+from moempi.parallel._placement import Placement
+from moempi.parallel._plan import Handle, Layout, Plan, Request, weights_for
+from moempi.parallel._planning import Planner, apply_capacity, count_routes, plan_slot_sum
 
 if TYPE_CHECKING:
     from moempi.comm._call import Call
+
+
+def dispatch(
+    call: Call, placement: Placement, request: Request, alignment: int, rank_invariant: bool
+) -> tuple[Batch, HostArray]:
+    """The batch, and this rank's slots for each expert before drops. Commits."""
+    device, terms, leading, sources, ids, weights, capacity, drop = request
+    routing = wanted = count_routes(device, placement, ids)
+    theirs = call.agree(device, routing.numbers, terms, window=window_bytes(sources))
+    if capacity is not None:
+        routing, theirs = apply_capacity(call, placement, routing, weights, theirs, capacity, drop)
+    layout = Layout(theirs, len(placement.local_experts), alignment, extra=placement.size)
+    serial = call.context.dispatches + 1
+    planner = Planner(device, placement, routing, weights, layout, leading, serial)
+    if rank_invariant:
+        plan_slot_sum(planner.plan, weights)
+    return expand(call, Handle(planner.plan), sources, planner), wanted.sent
 
 
 def expand(
     call: Call, handle: Handle, sources: Sequence[Buffer], planner: Planner | None = None
 ) -> Batch:
     """Send tokens, and their scales if there are two sources, to their rows. Commits."""
-    device, plan = call.device, handle._plan
-    layout = plan.layout
-    outs = [device.result((layout.num_rows, it.shape[1]), it.dtype) for it in sources]
+    device, plan = call.device, handle._plan.full
+    outs = [device.result((plan.layout.num_rows, it.shape[1]), it.dtype) for it in sources]
     weights = device.result(plan.weights.shape, plan.weights.dtype)
-    # The caller gets copies, so that nothing done to a batch can change its handle.
-    offsets = device.duplicate(plan.offsets)
-    ids = device.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
+    batch = make_batch(device, handle, outs, weights, plan.offsets)
     outbound = Outbound(call, plan, sources)
     if planner is None:
         call.commit()
         outbound.start()
     else:
-        planner.deliver(outbound.start)
+        planner.deliver(call, outbound.start)
     for part, rows, index, labels in outbound.parts():
         device.scatter_rows(list(zip(part, outs, strict=True)), rows, index, labels)
     device.copy(plan.weights, weights)
-    tables = layout.table[: 2 * len(plan.offsets) - 1].astype(INT64)
-    return Batch(
-        device.give(outs[0]),
-        device.give(weights),
-        device.give(outs[1]) if len(outs) > 1 else None,
-        tables[len(plan.offsets) :],
-        layout.offsets(tables),
-        device.give(offsets),
-        device.give(ids),
-        handle,
-    )
+    return batch
+
+
+@functools.lru_cache(maxsize=1024)
+def _sum_terms(dtype: DType, width: int, weighted: bool, more: bool) -> Terms:
+    terms = {"dtype": dtype, "width": width, "weighted_flag": weighted}
+    return Terms({**terms, "grad_weights_argument": "given" if more else "absent"})
 
 
 def reduce(
-    call: Call, device: Device, plan: Plan, y: Buffer, weighted: bool, terms: Mapping[str, object]
+    call: Call, device: Device, plan: _small.AnyPlan, y: Buffer, weighted: bool, more: bool = False
 ) -> Buffer:
-    """Sum ``[R, H]`` rows into their tokens, from the call's opening round to its commit."""
+    """Sum ``[R, H]`` rows into their tokens, from the call's opening round to its commit.
+
+    ``more`` says that the call will go on to ``weight_gradients``.
+    """
+    terms = _sum_terms(y.dtype, y.shape[1], weighted, more)
+    if isinstance(plan, _small.SmallPlan) and not more:
+        out = _small.reduce(call, device, plan, y, weighted, terms)
+        if out is not None:
+            return out
+    return _reduce(call, device, plan.full, y, weighted, terms)
+
+
+def _reduce(
+    call: Call, device: Device, plan: Plan, y: Buffer, weighted: bool, terms: Terms
+) -> Buffer:
     if plan.slot_sum is None:
         traffic, index, home_weights = plan.traffic, plan.tickets, None
-        weights = _in_sum_dtype(device, plan.weights, y.dtype) if weighted else None
+        weights = weights_for(device, plan.weights, y.dtype) if weighted else None
 
         def make(span: slice, out: Buffer) -> None:
             device.reduce_rows(y, plan.rows[span], weights, out)
     else:
         traffic, index = plan.slots.traffic, plan.slot_sum[0]
-        home_weights = _in_sum_dtype(device, plan.slot_sum[1], y.dtype) if weighted else None
+        home_weights = weights_for(device, plan.slot_sum[1], y.dtype) if weighted else None
 
         def make(span: slice, out: Buffer) -> None:
             device.gather_rows(y, plan.slots.rows[span], out)
@@ -74,7 +102,7 @@ def reduce(
     their_starts = call.agree(
         device,
         np.array(traffic.home.starts, INT64)[:, None],
-        {"dtype": y.dtype, "width": width, "weighted_flag": weighted, **terms},
+        terms,
         serial=plan.serial,
         window=traffic.home.total * width * y.dtype.itemsize,
     )
@@ -97,7 +125,7 @@ def differentiate_sum(
     call.agree(device, None, terms, serial=plan.serial, window=window_bytes([gradient]))
     out = device.result((plan.layout.num_rows, gradient.shape[1]), gradient.dtype)
     if y is not None:
-        weights = _in_sum_dtype(device, plan.weights, y.dtype)
+        weights = weights_for(device, plan.weights, y.dtype)
         dots = device.empty(weights.shape, weights.dtype)
     outbound = Outbound(call, plan, [gradient])
     call.commit()
@@ -116,7 +144,3 @@ def weight_gradients(call: Call, plan: Plan, values: Buffer) -> Buffer:
     call.reopen()
     out = values_home(call, plan.slots, as_float(call.device, values, plan.weights.dtype))
     return out.reshape((*plan.leading, out.shape[1]))
-
-
-def _in_sum_dtype(device: Device, weights: Buffer, rows: DType) -> Buffer:
-    return as_float(device, weights, wide_float(rows))

@@ -29,7 +29,7 @@ def attempt(call, *args):
     except BaseException as error:
         say(f"{type(error).__name__}: {error}")
 
-def layer(transport, timeout, emulated=False):
+def layer(transport, timeout, emulated=False, tokens=64):
     '''A group, and a step that has run once, so that nothing is left to compile or set up.'''
     put = np.asarray
     if emulated:
@@ -40,8 +40,8 @@ def layer(transport, timeout, emulated=False):
         put = Emulated().put
     group = moempi.Group(transport=transport)
     ep = moempi.ExpertParallel(group.size, group)
-    ids = np.tile(np.arange(group.size), (64, 1))
-    arrays = put(np.ones((64, 4096), "f4")), put(ids), put(np.ones(ids.shape, "f4"))
+    ids = np.tile(np.arange(group.size), (tokens, 1))
+    arrays = put(np.ones((tokens, 4096), "f4")), put(ids), put(np.ones(ids.shape, "f4"))
     def step():
         batch = ep.dispatch(*arrays)
         return ep.combine(batch.x, batch.handle)
@@ -124,6 +124,32 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
     early = ["returned", "TimeoutError: dispatch timed out after 1 s waiting for rank 1[.]"]
     late = ["returned", "TimeoutError: dispatch cannot go on, since rank 0 timed out"]
     check(result, {0: early, 1: late}, succeeds=True)
+
+
+@pytest.mark.parametrize(
+    ("meeting", "stuck", "told"),
+    [(0, "dispatch", "dispatch"), (1, "dispatch", "combine"), (2, "combine", "combine")],
+)
+def test_a_rank_that_is_late_for_any_round_of_a_small_batch(meeting, stuck, told):
+    result = job(
+        f"""
+        import itertools
+        group, step = layer("shm", 0.5 if rank == 0 else 20, tokens=1)
+        mailbox, calls = group._context.mailbox, itertools.count()
+        def meet(common, real=mailbox.meet):
+            if rank == 1 and next(calls) == {meeting}:
+                MPI.COMM_WORLD.Barrier()
+            return real(common)
+        mailbox.meet = meet
+        attempt(step)
+        if rank == 0:
+            MPI.COMM_WORLD.Barrier()
+        """,
+        2,
+    )
+    early = f"TimeoutError: {stuck} timed out after 0.5 s waiting for rank 1[.]"
+    late = f"TimeoutError: {told} cannot go on, since rank 0 timed out"
+    check(result, {0: [early], 1: [late]}, succeeds=True)
 
 
 def test_every_other_kind_of_wait_is_bounded_and_the_late_rank_raises_too():

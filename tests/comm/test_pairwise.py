@@ -145,9 +145,15 @@ def test_two_ranks_in_the_same_role_raise(backend, group, call):
 @several_ranks
 @on("cpu/shm")
 @pytest.mark.parametrize("both_ways", [False, True])
-def test_a_pair_call_against_a_collective_raises_on_all(backend, group, both_ways):
+@pytest.mark.parametrize("small_batch", [False, True])
+def test_a_pair_call_against_a_collective_raises_on_all(backend, group, both_ways, small_batch):
+    ep, tokens = moempi.ExpertParallel(2, group), (np.ones(1), np.ones(1, int), np.ones(1))
+    ep.dispatch(*tokens)
+
     def call():
-        if RANK != 1:
+        if RANK != 1 and small_batch:
+            ep.dispatch(*tokens)
+        elif RANK != 1:
             moempi.all_gather(np.ones(2), group)
         elif both_ways:
             moempi.partial_sendrecv(np.ones(2), NEXT, np.ones(2), PREVIOUS, 1, 0, group)

@@ -10,7 +10,7 @@ import moempi
 from moempi.comm import _library, _link, _shm, _staged
 from moempi.devices.cuda import _cupy
 from tests.parallel.model import Model
-from tests.ranks import RANK, SIZE, WORLD, on, pretend, several_ranks
+from tests.ranks import RANK, SIZE, make_group, node_ranks, on, pretend, several_ranks
 
 pytestmark = pytest.mark.mpi
 
@@ -21,13 +21,6 @@ LAST = RANK == SIZE - 1
 def gather_ranks(backend, group):
     got = moempi.all_gather(backend.put(np.array([RANK])), group)
     assert backend.get(got).tolist() == list(range(SIZE))
-
-
-def node_ranks():
-    node = WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-    ranks = node.allgather(RANK)
-    node.Free()
-    return ranks
 
 
 @pytest.fixture
@@ -216,7 +209,7 @@ def test_windows_grow_and_too_little_shared_memory_falls_back(backend, monkeypat
         model.combine()
         return not any(peer in neighbours and nbytes >= 2 * width for peer, _, nbytes in messages)
 
-    with moempi.Group(transport="shm") as group:
+    with make_group("windows") as group:
         assert all(uses_windows(width) for width in (500, 4000, 500))
         if max([RANK, *neighbours]) == RANK:
             monkeypatch.setattr(_shm, lack, lambda *_: 0)

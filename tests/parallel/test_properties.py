@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests import samples
 from tests.parallel.model import Model
-from tests.ranks import SIZE, everywhere
+from tests.ranks import SIZE, on_every_path
 from tests.reference import SUMMABLE
 
 pytestmark = pytest.mark.mpi
@@ -34,7 +34,7 @@ def models(draw, dtypes):
     )
 
 
-@everywhere
+@on_every_path
 @given(data=st.data())
 def test_random_layers_match_the_reference(backend, group, data):
     swapped = [np.dtype(">f2"), np.dtype(">f8")] if backend.name == "cpu" else []

@@ -6,7 +6,7 @@ from moempi.devices._dtypes import FLOAT8, DType, HostArray
 from moempi.devices._interface import Array, Device, Shape
 from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets
-from moempi.devices.cpu._pool import POOL
+from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
 class CpuDevice(Device):
@@ -25,7 +25,8 @@ class CpuDevice(Device):
         return tensor_as_numpy(array)
 
     def inspect(self, array: Array) -> tuple[Shape, DType]:
-        array = self.as_numpy(array)
+        if type(array) is not np.ndarray:
+            array = self.as_numpy(array)
         return array.shape, array.dtype
 
     def take(self, array: Array) -> HostArray:
@@ -65,6 +66,9 @@ class CpuDevice(Device):
 
     def download(self, buffer: HostArray) -> HostArray:
         return buffer
+
+    def duplicate(self, source: HostArray) -> HostArray:
+        return source.copy() if source.nbytes < SMALLEST else super().duplicate(source)
 
     def convert(self, source: HostArray, out: HostArray) -> None:
         with np.errstate(all="ignore"):

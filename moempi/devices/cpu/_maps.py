@@ -14,7 +14,7 @@ _GROUP = 8
 
 
 @inline
-def _check_token(
+def check_token(
     ids: HostArray, token: int, seen: HostArray, faults: HostArray, keys: HostArray
 ) -> None:
     """Copy a token's valid ids to ``keys``. ``seen`` holds the last token to name each one."""
@@ -31,10 +31,10 @@ def _check_token(
 
 
 @inline
-def _turns(keys: HostArray, topk: int, turns: HostArray) -> None:
+def count_turns(keys: HostArray, topk: int, turns: HostArray) -> None:
     """Where a stable sort would put each key. Counting has no branch to mispredict.
 
-    ``keys``, from ``_key_space``, is overwritten. Its padding makes the inner loop one vector step.
+    ``keys``, from ``key_space``, is overwritten. Its padding makes the inner loop one vector step.
     """
     for k in range(topk):
         keys[k] = keys[k] * MAX_TOPK + k
@@ -47,7 +47,7 @@ def _turns(keys: HostArray, topk: int, turns: HostArray) -> None:
 
 
 @inline
-def _key_space(topk: int) -> HostArray:
+def key_space(topk: int) -> HostArray:
     return np.full((topk + _GROUP - 1) // _GROUP * _GROUP, MAX_ROWS, np.int32)
 
 
@@ -60,14 +60,14 @@ def _route(
     faults = tally[-2:]
     faults[:] = NO_FAULT
     seen = np.full(num_experts, -1, np.int32)
-    keys, turns, ranks = _key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
+    keys, turns, ranks = key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
     for token in range(len(ids)):
-        _check_token(ids, token, seen, faults, keys)
+        check_token(ids, token, seen, faults, keys)
         for k in range(topk):
             key = maps[0, token, k] = keys[k]
             maps[2, token, k] = tally[key] if key >= 0 else -1
             tally[key] += key >= 0
-        _turns(keys, topk, turns)
+        count_turns(keys, topk, turns)
         for k in range(topk):
             maps[1, token, k] = turns[k]
         if len(maps) == 3:
@@ -218,9 +218,9 @@ def _read_rowmap(
     faults[:] = NO_FAULT
     seen = np.full(dense.shape[1], -1, np.int32)
     topk = ids.shape[1]
-    keys, turns, found = _key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
+    keys, turns, found = key_space(topk), np.empty(topk, np.int32), np.empty(topk, np.int32)
     for token in range(len(ids)):
-        _check_token(ids, token, seen, faults, keys)
+        check_token(ids, token, seen, faults, keys)
         for k in range(topk):
             row = dense[token, keys[k]] if keys[k] >= 0 else -1
             if not -1 <= row < len(row_weights):
@@ -229,7 +229,7 @@ def _read_rowmap(
                     faults[2] = token
             found[k] = row
             weights[token, k] = row_weights[row] if row >= 0 else 0
-        _turns(keys, topk, turns)
+        count_turns(keys, topk, turns)
         for k in range(topk):
             rows[token, turns[k]] = found[k]
 

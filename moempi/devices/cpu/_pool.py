@@ -10,7 +10,7 @@ from collections import deque
 
 import numpy as np
 
-from moempi.devices._dtypes import UINT8, DType, HostArray
+from moempi.devices._dtypes import DType, HostArray
 from moempi.devices._interface import Shape
 from moempi.devices.cpu._threads import ranks_on_node
 
@@ -27,6 +27,7 @@ class Pool:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._idle: list[mmap.mmap] = []
+        self._leased: dict[int, tuple[object, mmap.mmap]] = {}
         self._returned: deque[mmap.mmap] = deque()
         self._lock = threading.Lock()
 
@@ -36,9 +37,10 @@ class Pool:
             return np.empty(shape, dtype)
         block = self._reuse(nbytes) or self._map(nbytes)
         # NumPy makes every later view keep this array alive, since its base is no array.
-        lease = np.frombuffer(block, UINT8, nbytes)
-        weakref.finalize(lease, self._take_back, block).atexit = False
-        return lease.view(dtype).reshape(shape)
+        lease: HostArray = np.ndarray(shape, dtype, block)
+        watch = weakref.ref(lease, self._take_back)
+        self._leased[id(watch)] = watch, block
+        return lease
 
     def idle_bytes(self) -> int:
         with self._lock:
@@ -56,9 +58,11 @@ class Pool:
     def _reuse(self, nbytes: int) -> mmap.mmap | None:
         with self._lock:
             self._shelve()
-            fitting = [block for block in self._idle if nbytes <= len(block) <= nbytes * _SLACK]
-            if fitting:
-                best = min(reversed(fitting), key=len)
+            best, most = None, nbytes * _SLACK
+            for block in self._idle:
+                if nbytes <= len(block) <= most:
+                    best, most = block, len(block)
+            if best is not None:
                 self._idle.remove(best)
                 return best
             # The new block replaces one that it outgrew, so changing sizes do not pile blocks up.
@@ -81,9 +85,9 @@ class Pool:
                 return block
         raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory")
 
-    def _take_back(self, block: mmap.mmap) -> None:
+    def _take_back(self, watch: object) -> None:
         # The garbage collector may call this while this very thread holds the lock.
-        self._returned.append(block)
+        self._returned.append(self._leased.pop(id(watch))[1])
         if self._lock.acquire(blocking=False):
             try:
                 self._shelve()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moempi.devices._dtypes import HostArray, wide_float
+from moempi.devices._dtypes import SUMMABLE, HostArray, wide_float
 from moempi.devices._interface import Device
 from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._jit import inline, kernel
@@ -20,6 +20,8 @@ from moempi.devices.cpu._simd import (
     zeros,
 )
 from moempi.devices.cpu._threads import split
+
+_NO_WEIGHTS = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
 
 
 @inline
@@ -115,7 +117,7 @@ def reduce_rows(
     device: Device, source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
 ) -> None:
     if weights is None:
-        weights = np.empty(0, wide_float(source.dtype))
+        weights = _NO_WEIGHTS[source.dtype]
     nbytes = out.nbytes + min(rows.size, len(source)) * out.shape[1] * out.itemsize
     stream = out.nbytes >= _scatter.STREAM_BYTES
     variant = _reduce[source.dtype]
@@ -177,7 +179,7 @@ def reduce_twice(
         partials.nbytes + min(rows.size, len(source)) * out.shape[1] * out.itemsize,
         as_lanes(source),
         rows,
-        np.empty(0, wide_float(source.dtype)) if weights is None else weights,
+        _NO_WEIGHTS[source.dtype] if weights is None else weights,
         as_lanes(partials),
         span.start,
         index,

@@ -9,15 +9,17 @@ import numpy as np
 from moempi.devices._dtypes import INT32, INT64, HostArray, signed
 from moempi.devices._interface import NO_FAULT, Device, Ranking, Segments
 from moempi.devices.cpu._jit import kernel
-from moempi.devices.cpu._pool import POOL
+from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
 def as_int64(ids: HostArray) -> HostArray:
     """Ids in the one dtype that kernels are compiled for. No value wraps round into range."""
-    if ids.dtype == np.uint64:
+    if ids.itemsize == INT64.itemsize:
+        if ids.dtype.kind == "i":
+            return ids
         ids = np.minimum(ids, np.iinfo(np.int64).max)
-    if ids.dtype == INT64:
-        return ids
+    if ids.size < SMALLEST // INT64.itemsize:
+        return ids.astype(INT64)
     wide = POOL.empty(ids.shape, INT64)
     wide[...] = ids
     return wide

@@ -1,0 +1,29 @@
+"""What all ranks must have in common in a call."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+
+
+class Terms:
+    """Named values that are hashable and compared as text. Keep one to save digesting it again."""
+
+    __slots__ = ("digest", "values")
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self.values = values
+        self.digest = _digest(tuple(values.items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(terms: tuple[tuple[str, object], ...]) -> int:
+    text = repr([(name, str(value)) for name, value in terms])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+@functools.cache
+def opening_terms(operation: str, on_host: bool | None) -> Terms:
+    """The terms that every call has. ``on_host`` is None for one that moves no rows."""
+    if on_host is None:
+        return Terms({"operation": operation})
+    return Terms({"operation": operation, "array_location": "the host" if on_host else "a GPU"})
