@@ -105,6 +105,7 @@ def test_a_rank_takes_its_share_of_16_cores(monkeypatch, environment, allowed, s
     monkeypatch.setattr(_threads, "_container_quota", lambda: None)
     monkeypatch.setattr(_threads, "allowed_cores", lambda: set(range(allowed)))
     monkeypatch.setattr(_threads, "_sharers", sharers)
+    monkeypatch.setattr(_threads, "_node_share", _threads._node_share.__wrapped__)
     count = _threads.thread_count()
     monkeypatch.undo()
     assert count == wanted

@@ -19,6 +19,7 @@ from moempi.devices.cpu._simd import (
     store,
     zeros,
 )
+from moempi.devices.cpu._simd_sums import load_mixed, store_mixed
 from moempi.devices.cpu._threads import split
 
 _NO_WEIGHTS = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
@@ -54,27 +55,20 @@ def _sum_rows(
 ) -> None:
     """``out[at]`` is the sum of ``count`` weighted rows, while those ``ahead`` are prefetched."""
     width = out.shape[1]
-    body = width - width % (4 * LANES)
-    # Four sums at a time spread the cost of the short loops over the rows.
-    for first in range(0, body, 4 * LANES):
-        second, third, fourth = first + LANES, first + 2 * LANES, first + 3 * LANES
+    body = width - width % (2 * LANES)
+    # Two sums at a time spread the cost of the short loops, and still fit in 16 AVX2 registers.
+    for first in range(0, body, 2 * LANES):
+        second = first + LANES
         for j in range(count_ahead):
-            row = ahead[j]
-            prefetch(source, row, first)
-            prefetch(source, row, second)
-            prefetch(source, row, third)
-            prefetch(source, row, fourth)
-        a = b = c = d = zeros(source)
+            prefetch(source, ahead[j], first)
+            prefetch(source, ahead[j], second)
+        a = b = zeros(source)
         for j in range(count):
             row, factor = rows[j], factors[j]
-            a = add(a, multiply(load(source, row, first, LANES), factor))
-            b = add(b, multiply(load(source, row, second, LANES), factor))
-            c = add(c, multiply(load(source, row, third, LANES), factor))
-            d = add(d, multiply(load(source, row, fourth, LANES), factor))
-        store(out, at, first, LANES, a, stream)
-        store(out, at, second, LANES, b, stream)
-        store(out, at, third, LANES, c, stream)
-        store(out, at, fourth, LANES, d, stream)
+            a = add(a, multiply(load_mixed(source, row, first), factor))
+            b = add(b, multiply(load_mixed(source, row, second), factor))
+        store_mixed(out, at, first, a, stream)
+        store_mixed(out, at, second, b, stream)
     for column in range(body, width, LANES):
         lanes = min(LANES, width - column)
         for j in range(count_ahead):

@@ -60,17 +60,17 @@ def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), allowed)
-    return max(1, min(allowed // _sharers, _node_cores() // ranks_on_node()))
-
-
-def _node_cores() -> int:
-    """The cores that this node's ranks have between them."""
-    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    cores = int(granted) if granted.isdecimal() else os.cpu_count() or 1
-    return min(cores, _container_quota() or cores)
+    return max(1, min(allowed // _sharers, _node_share()))
 
 
 @functools.cache
+def _node_share() -> int:
+    """This rank's part of the cores that the node's ranks have between them."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    cores = int(granted) if granted.isdecimal() else os.cpu_count() or 1
+    return min(cores, _container_quota() or cores) // ranks_on_node()
+
+
 def _container_quota() -> int | None:
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
