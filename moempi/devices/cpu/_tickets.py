@@ -1,9 +1,11 @@
 """Tickets: what a rank needs to know about each token that it is sent.
 
-A weight is one word or two, so copying its first and its last needs no loop.
+A weight is one word or two, so copying its first and its last needs no loop. Unsigned indices spare
+Numba its test for negative ones.
 """
 
 import numpy as np
+from numpy import uintp
 
 from moempi.devices._dtypes import INT32, HostArray
 from moempi.devices._interface import Device, Routes
@@ -26,32 +28,31 @@ def _write(
 ) -> None:
     topk = expert.shape[1]
     words = weights.shape[1] // max(topk, 1)
-    tickets[:] = 0
-    owners, common = np.empty(topk, np.int32), np.zeros((topk, 2 + words), np.int32)
+    blank = np.zeros(tickets.shape[1], np.int32)
+    blank[1 :: 2 + words] = -1
+    for ticket in range(len(tickets)):
+        for word in range(len(blank)):
+            tickets[ticket, word] = blank[word]
+    ticket_for = np.full(len(starts), -1, np.int32)
     for token in range(len(expert)):
-        owners[:] = -1
+        for j in range(topk):
+            peer, index[token, j] = rank[token, j], -1
+            if 0 <= peer < len(starts):
+                ticket = starts[peer] + rank_position[token, j]
+                ticket_for[peer] = index[token, j] = ticket if 0 <= ticket < len(tickets) else -1
         for k in range(topk):
             name, at = expert[token, k], turn[token, k]
-            if 0 <= name < len(owner) and 0 <= at < topk:
-                owners[at] = owner[name]
-                common[at, 0], common[at, 1] = key[name], position[token, k]
-                common[at, 2] = weights[token, k * words]
-                common[at, 1 + words] = weights[token, k * words + words - 1]
-        for j in range(topk):
-            peer = rank[token, j]
-            ticket = starts[peer] + rank_position[token, j] if 0 <= peer < len(starts) else -1
-            if not 0 <= ticket < len(tickets):
-                index[token, j] = -1
-                continue
-            index[token, j] = ticket
-            tickets[ticket, 0] = token
-            for k in range(topk):
-                # Masks, since a branch on whose slot it is could not be predicted.
-                keep, at = -np.int32(owners[k] == peer), 1 + k * (2 + words)
-                tickets[ticket, at] = common[k, 0] | ~keep
-                tickets[ticket, at + 1] = common[k, 1] & keep
-                tickets[ticket, at + 2] = common[k, 2] & keep
-                tickets[ticket, at + 1 + words] = common[k, 1 + words] & keep
+            peer = owner[name] if 0 <= name < len(owner) and 0 <= at < topk else -1
+            ticket = ticket_for[peer] if 0 <= peer < len(starts) else -1
+            if ticket >= 0:
+                at = 1 + at * (2 + words)
+                tickets[ticket, 0] = token
+                tickets[ticket, uintp(at)] = key[name]
+                tickets[ticket, uintp(at + 1)] = position[token, k]
+                tickets[ticket, uintp(at + 2)] = weights[token, uintp(k * words)]
+                tickets[ticket, uintp(at + 1 + words)] = weights[
+                    token, uintp(k * words + words - 1)
+                ]
 
 
 def write_tickets(
@@ -84,12 +85,12 @@ def _read(
         tokens[ticket] = tickets[ticket, 0]
         for k in range(rows.shape[1]):
             at = 1 + k * (2 + words)
-            key = tickets[ticket, at]
-            row = starts[key] + tickets[ticket, at + 1] if 0 <= key < len(starts) else -1
+            key, position = tickets[ticket, uintp(at)], tickets[ticket, uintp(at + 1)]
+            row = starts[key] + position if 0 <= key < len(starts) else -1
             if 0 <= row < num_rows:
                 rows[ticket, k] = row
-                row_weights[row * words] = tickets[ticket, at + 2]
-                row_weights[row * words + words - 1] = tickets[ticket, at + 1 + words]
+                row_weights[uintp(row * words)] = tickets[ticket, uintp(at + 2)]
+                row_weights[uintp(row * words + words - 1)] = tickets[ticket, uintp(at + 1 + words)]
             else:
                 rows[ticket, k] = -1
 
