@@ -133,7 +133,10 @@ class Rig:
         task()
         self.clock.prepare()
         self.gather(0)
-        return self.clock.seconds(task, calls)
+        seconds = self.clock.seconds(task, calls)
+        # A peer may need this rank's MPI to finish its task, and the next may block outside MPI.
+        self.gather(0)
+        return seconds
 
     def progress(self, total: int) -> Any:
         """A tqdm bar, shown on rank 0 if there is a terminal. This is not collective."""
