@@ -202,7 +202,8 @@ def _check_scale(device: Device, scale: Array | None, num_tokens: int, ue8m0: bo
 
 def _rows_needed(counts: HostArray, alignment: int) -> int:
     check_rows("rows for one expert", int(counts.max()))
-    num_rows = int((-(-counts // alignment)).sum()) * alignment
+    blocks = counts if alignment == 1 else -(-counts // alignment)
+    num_rows = int(blocks.sum()) * alignment
     check_rows("expert rows", num_rows)
     return num_rows
 

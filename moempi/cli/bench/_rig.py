@@ -129,8 +129,10 @@ class Rig:
 
     def _sample(self, task: Task, calls: int) -> float:
         # A sample must not depend on what ran before it. That goes beyond the caches: in a virtual
-        # machine, pages that have long been free can cost 20 times as much to touch.
-        task()
+        # machine, pages that have long been free can cost 20 times as much to touch, and OpenMP's
+        # threads spin for milliseconds after their last job.
+        for _ in range(calls):
+            task()
         self.clock.prepare()
         self.gather(0)
         seconds = self.clock.seconds(task, calls)

@@ -22,6 +22,7 @@ from moempi.devices.cpu._simd import (
 from moempi.devices.cpu._simd_sums import load_mixed, store_mixed
 from moempi.devices.cpu._threads import split
 
+_FEW_ROWS = 5
 _NO_WEIGHTS = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
 
 
@@ -42,6 +43,13 @@ def _valid_rows(rows: HostArray, token: int, limit: int, found: HostArray) -> in
 
 
 @inline
+def _prefetch_rows(source: HostArray, rows: HostArray, count: int, column: int) -> None:
+    for j in range(count):
+        prefetch(source, rows[j], column)
+        prefetch(source, rows[j], column + LANES)
+
+
+@inline
 def _sum_rows(
     source: HostArray,
     rows: HostArray,
@@ -56,12 +64,15 @@ def _sum_rows(
     """``out[at]`` is the sum of ``count`` weighted rows, while those ``ahead`` are prefetched."""
     width = out.shape[1]
     body = width - width % (2 * LANES)
+    # Many rows fill the memory system's queues even if each is prefetched only a little way.
+    lead = body if count <= _FEW_ROWS else min(body, 8 * LANES)
     # Two sums at a time spread the cost of the short loops, and still fit in 16 AVX2 registers.
     for first in range(0, body, 2 * LANES):
-        second = first + LANES
-        for j in range(count_ahead):
-            prefetch(source, ahead[j], first)
-            prefetch(source, ahead[j], second)
+        second, coming = first + LANES, first + lead
+        if coming < body:
+            _prefetch_rows(source, rows, count, coming)
+        else:
+            _prefetch_rows(source, ahead, count_ahead, coming - body)
         a = b = zeros(source)
         for j in range(count):
             row, factor = rows[j], factors[j]

@@ -8,10 +8,12 @@ from moempi.devices._dtypes import INT32, UINT8, HostArray
 from moempi.devices._interface import Device
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._simd import LINE, copy_bytes, finish_streaming, prefetch, stream_line
-from moempi.devices.cpu._threads import split
+from moempi.devices.cpu._threads import cache_share, split
 
 STREAM_BYTES = 8 << 20
 """Results this large would not stay in the cache, so they are written past it."""
+_ROOMY = min(max(cache_share() // (2 * STREAM_BYTES), 1), 4)
+"""A scatter reads little, so its result may take up to half of a large cache."""
 NO_INDEX = np.empty(0, INT32)
 
 _COPY_PIECE = 1 << 16
@@ -81,7 +83,7 @@ def scatter_rows(
     for source, out in pairs:
         out = out.view(UINT8)
         nbytes = min(rows.size, len(out)) * out.shape[1]
-        stream = out.size >= STREAM_BYTES
+        stream = out.size >= STREAM_BYTES * _ROOMY
         split(_scatter, len(rows), nbytes, source.view(UINT8), rows, index, out, stream)
         if labels is not None:
             clear_rows(labels, out)

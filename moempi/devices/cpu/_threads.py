@@ -5,13 +5,14 @@ other ranks, and it may be used from several threads at once.
 """
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
 import re
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,14 @@ def ranks_on_node() -> int:
     return 1
 
 
+def cache_share() -> int:
+    """This rank's part of a last-level cache, in bytes, or 0 if Linux does not say."""
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text()
+        return int(size.strip().removesuffix("K")) * 1024 // ranks_on_node()
+    return 0
+
+
 def thread_count() -> int:
     """``OMP_NUM_THREADS`` or else this rank's share, and never more than its allowed cores."""
     allowed = len(allowed_cores())
@@ -86,6 +95,16 @@ def _pool(workers: int) -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
+
+
+def _help(cores: set[int], work: Callable[..., None], *args: Any) -> None:
+    # Linux tends to wake a thread on its waker's core, and to leave it there for milliseconds.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setaffinity(0, cores)
+    work(*args)
+
+
 def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> None:
     """Run ``kernel(start, stop, *args)`` over ``range(count)``, which moves about ``nbytes``."""
     share = thread_count() if nbytes >= 2 * BYTES_PER_THREAD and count > 1 else 1
@@ -105,14 +124,16 @@ def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> No
             kernel(start, stop, *args)
 
     futures: list[Future[None]] = []
+    elsewhere = allowed_cores() - {_current_core()}
     try:
         with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no work.
             for _ in range(min(share, pieces) - 1):
-                futures.append(_pool(share - 1).submit(work, spans.pop))
+                futures.append(_pool(share - 1).submit(_help, elsewhere, work, spans.pop))
         work(spans.popleft)
     finally:
         spans.clear()
         futures = [future for future in futures if not future.cancel()]
-        wait(futures)
+        for future in futures:
+            future.exception()
     for future in futures:
         future.result()
