@@ -14,7 +14,7 @@ T tokens, K slots a token, E experts, W ranks, R expert rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from moempi.devices._dtypes import DType, HostArray
@@ -328,6 +328,25 @@ class Device(ABC):
         """
         self.reduce_rows(source, rows, weights, partials[span])
         self.reduce_rows(partials, index, None, out)
+
+    def unpermute(
+        self,
+        source: Buffer,
+        dense: Buffer,
+        ids: Buffer,
+        row_weights: Buffer,
+        weights: Buffer | None,
+        out: Buffer,
+        check: Callable[[Buffer], None],
+    ) -> Buffer:
+        """Sum the rows that a row map names, and return their weights. A device may fuse the two.
+
+        ``check`` gets the fault words, before or after ``out`` is written.
+        """
+        rows, slot_weights, faults = self.read_rowmap(dense, ids, row_weights)
+        check(faults)
+        self.reduce_rows(source, rows, weights, out)
+        return slot_weights
 
     @abstractmethod
     def scatter_gradient(

@@ -19,7 +19,7 @@ from moempi.devices._arguments import (
     take_weights,
 )
 from moempi.devices._dtypes import wide_float
-from moempi.devices._interface import NO_FAULT, Array
+from moempi.devices._interface import NO_FAULT, Array, Buffer
 from moempi.devices._lookup import device_of
 
 
@@ -88,8 +88,10 @@ def moe_unpermute(
     ids = take_numbers(device, expert_routemap_topk)
     rowmap = take_numbers(device, zipped_expertwise_rowmap)
     row_weights = take_weights(device, token_prob_unzipped).reshape(-1)
-    rows, probs, faults = device.read_rowmap(rowmap, ids, row_weights)
-    if check:
+
+    def check_faults(faults: Buffer) -> None:
+        if not check:
+            return
         faults = device.download(faults)
         check_routes(device, "expert_routemap_topk", ids, faults[:2], num_experts)
         if faults[2] != NO_FAULT:
@@ -101,5 +103,5 @@ def moe_unpermute(
     source = take_numbers(device, hidden_states_unzipped)
     weights = as_float(device, row_weights, wide_float(source.dtype)) if weighted else None
     tokens = device.result((num_tokens, width), source.dtype)
-    device.reduce_rows(source, rows, weights, tokens)
+    probs = device.unpermute(source, rowmap, ids, row_weights, weights, tokens, check_faults)
     return Unpermuted(give_numbers(device, tokens, dtype), device.give(probs))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import moempi
-from moempi.devices.cpu import _pool, _scatter, _threads
+from moempi.devices.cpu import _pool, _scatter, _threads, _unpermute
 from tests import reference, samples
 from tests.reference import SUMMABLE, assert_same
 
@@ -128,10 +128,38 @@ def test_threads_and_streaming_stores_change_no_bit(monkeypatch, threads, width,
     monkeypatch.setattr(_threads, "thread_count", lambda: threads)
     monkeypatch.setattr(_threads, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(_scatter, "STREAM_BYTES", 0)
+    monkeypatch.setattr(_unpermute, "FEW_SLOTS", 0)
     monkeypatch.setattr(_pool, "SMALLEST", 1000)  # Pooled blocks are aligned, so they stream.
     rng = np.random.default_rng(0)
     x, (ids, weights) = samples.values(rng, (41, width), dtype), samples.routing(rng, 41, 3, 6)
     rows, rowmap, probs, _ = moempi.moe_permute(x, None, ids, weights, 6, None, 4)
     assert_same(rows, reference.permute(x, ids, weights, 6, 4).tokens)
-    got = moempi.moe_unpermute(rows, rowmap, ids, probs, 41, 6, True, True).tokens
-    assert_same(got, reference.unpermute(rows, rowmap, ids, probs, True)[0])
+    got = moempi.moe_unpermute(rows, rowmap, ids, probs, 41, 6, True, True)
+    for part, wanted in zip(got, reference.unpermute(rows, rowmap, ids, probs, True), strict=True):
+        assert_same(part, wanted)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [([0, 9], "names expert 9"), ([1, 1], "names expert 1 twice"), ([0, 2], "has a row outside")],
+)
+def test_threads_name_the_first_bad_token_and_survive_its_garbage(monkeypatch, fault, message):
+    monkeypatch.setattr(_threads, "thread_count", lambda: 4)
+    monkeypatch.setattr(_threads, "BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(_unpermute, "FEW_SLOTS", 0)
+    ids, rowmap = np.tile([0, 1], (40, 1)), np.tile(np.int32([0, 1, 2**30]), (40, 1))
+    ids[[17, 18, 33]] = fault
+    arguments = np.ones((2, 64), "f4"), rowmap, ids, np.ones(2, "f4"), 40, 3
+    with pytest.raises(ValueError, match=f"token 17 {message}"):
+        moempi.moe_unpermute(*arguments)
+    assert (moempi.moe_unpermute(*arguments, check=False).tokens[17] == 1).all()
+
+
+@pytest.mark.skipif(len(_threads.allowed_cores()) < 2, reason="one core runs no helper thread")
+def test_a_helper_thread_keeps_off_the_callers_core(monkeypatch):
+    allowed, seen, together = _threads.allowed_cores(), [], threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(_threads, "thread_count", lambda: 2)
+    monkeypatch.setattr(_threads, "_PIECES_PER_THREAD", 1)
+    monkeypatch.setattr(_threads, "_current_core", lambda: min(allowed))
+    _threads.split(lambda *_: (seen.append(_threads.allowed_cores()), together.wait()), 2, 1 << 30)
+    assert sorted(seen, key=len) == [allowed - {min(allowed)}, allowed]

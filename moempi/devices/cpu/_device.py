@@ -5,7 +5,7 @@ import numpy as np
 from moempi.devices._dtypes import FLOAT8, DType, HostArray
 from moempi.devices._interface import Array, Device, Shape
 from moempi.devices._strides import elements_are_distinct
-from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets
+from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets, _unpermute
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
@@ -93,6 +93,7 @@ class CpuDevice(Device):
     publish_rows = _scatter.publish_rows
     reduce_rows = _reduce.reduce_rows
     reduce_twice = _reduce.reduce_twice
+    unpermute = _unpermute.unpermute
     scatter_gradient = _reduce.scatter_gradient
     topk_gate = _gate.topk_gate
     quantize_fp8 = _fp8.quantize_fp8

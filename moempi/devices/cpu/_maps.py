@@ -234,14 +234,20 @@ def _read_rowmap(
             rows[token, turns[k]] = found[k]
 
 
-def read_rowmap(
-    device: Device, dense: HostArray, ids: HostArray, row_weights: HostArray
-) -> tuple[HostArray, HostArray, HostArray]:
+def look_up_rows(
+    dense: HostArray, ids: HostArray, row_weights: HostArray, rows: HostArray, weights: HostArray
+) -> HostArray:
+    """Fill ``read_rowmap``'s first two results, and return the third."""
     if dense.dtype != INT32:
         dense = as_int64(dense)
-    rows = device.empty(ids.shape, INT32)
-    weights = device.result(ids.shape, row_weights.dtype)
     faults = np.empty(3, INT64)
     variant = _read_rowmap[dense.dtype, weights.dtype]
     variant(dense, as_int64(ids), row_weights, rows, weights, faults)
-    return rows, weights, faults
+    return faults
+
+
+def read_rowmap(
+    device: Device, dense: HostArray, ids: HostArray, row_weights: HostArray
+) -> tuple[HostArray, HostArray, HostArray]:
+    rows, weights = device.empty(ids.shape, INT32), device.result(ids.shape, row_weights.dtype)
+    return rows, weights, look_up_rows(dense, ids, row_weights, rows, weights)

@@ -1,5 +1,7 @@
 """Summing rows, and its derivative. A thread owns whole tokens, so each sum has one order."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from moempi.devices._dtypes import SUMMABLE, HostArray, wide_float
@@ -118,15 +120,22 @@ def _reduce(
     finish_streaming()
 
 
-def reduce_rows(
-    device: Device, source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
-) -> None:
+def sum_tokens(
+    source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
+) -> tuple[Callable[..., None], int, tuple[object, ...]]:
+    """The kernel, memory traffic and arguments of ``reduce_rows``, as ``split`` takes them."""
     if weights is None:
         weights = _NO_WEIGHTS[source.dtype]
     nbytes = out.nbytes + min(rows.size, len(source)) * out.shape[1] * out.itemsize
     stream = out.nbytes >= _scatter.STREAM_BYTES
-    variant = _reduce[source.dtype]
-    split(variant, len(out), nbytes, as_lanes(source), rows, weights, as_lanes(out), stream)
+    return _reduce[source.dtype], nbytes, (as_lanes(source), rows, weights, as_lanes(out), stream)
+
+
+def reduce_rows(
+    device: Device, source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
+) -> None:
+    variant, nbytes, arguments = sum_tokens(source, rows, weights, out)
+    split(variant, len(out), nbytes, *arguments)
 
 
 @kernel(writes=("partials", "out"))

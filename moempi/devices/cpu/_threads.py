@@ -112,7 +112,9 @@ def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> No
         kernel(0, count, *args)
         return
     # Threads take pieces as they come free, so one that wakes late holds nobody up.
-    pieces = min(count, nbytes // BYTES_PER_THREAD, share * _PIECES_PER_THREAD)
+    worth = nbytes // BYTES_PER_THREAD
+    each = min(max(worth // (4 * share), 1), _PIECES_PER_THREAD)  # Taking one needs the GIL.
+    pieces = min(count, worth, share * each)
     spans = deque(itertools.pairwise(count * piece // pieces for piece in range(pieces + 1)))
 
     def work(take: Callable[[], tuple[int, int]]) -> None:
