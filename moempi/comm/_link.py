@@ -214,15 +214,20 @@ class Link:
         if notice == TIMED_OUT:
             bound_exit()
 
+    def timed_out(self, peer: int = MPI.ANY_SOURCE) -> list[int]:
+        """One rank that has said that it timed out, or none."""
+        probe, status = self.comm.Iprobe, MPI.Status()
+        # A probe may look before it makes progress, so one is not enough.
+        found = probe(peer, TIMEOUT_TAG, status) or probe(peer, TIMEOUT_TAG, status)
+        return [status.source] if found else []
+
     def check_still_waiting(self, peer: int = MPI.ANY_SOURCE) -> None:
         """Raise if a header just received is stale, because its sender has since timed out.
 
         The notice in the stream of headers is behind that one, and shows only in a further round.
         """
-        probe, status = self.comm.Iprobe, MPI.Status()
-        # A probe may look before it makes progress, so one is not enough.
-        if probe(peer, TIMEOUT_TAG, status) or probe(peer, TIMEOUT_TAG, status):
-            self.check_notices({status.source: TIMED_OUT})
+        for rank in self.timed_out(peer):
+            self.check_notices({rank: TIMED_OUT})
 
     def check_notices(self, status: dict[int, int]) -> None:
         """Raise if any of these first header words, by rank, says that its sender has gone."""

@@ -23,6 +23,7 @@ NOTE_WORDS = 1 << 12
 ROW_BYTES = 1 << 19
 """What a half holds for each rank."""
 _BOOK_BYTES = 64
+_WITHDRAWN = -1
 _EAGER_LOOKS = range(150)
 """Some microseconds' worth, before the first yield."""
 
@@ -58,14 +59,18 @@ class Mailbox:
         numbers, headers = self._books[number & 1]
         headers[link.rank * COMMON_BYTES : (link.rank + 1) * COMMON_BYTES] = common
         self._sync()
-        numbers[link.rank] = number
         everyone = [number] * link.size
-        for _ in _EAGER_LOOKS:
-            if numbers.tolist() == everyone:
-                break
-        else:
-            if not self._wait(numbers, everyone):
-                return False
+        try:
+            numbers[link.rank] = number
+            for _ in _EAGER_LOOKS:
+                if numbers.tolist() == everyone:
+                    break
+            else:
+                if not self._wait(numbers, everyone):
+                    return False
+        except BaseException:
+            numbers[link.rank] = _WITHDRAWN  # Or a rank that comes later would think all is well.
+            raise
         self._sync()
         if headers[: link.size * COMMON_BYTES].tobytes() != common * link.size:
             return False
@@ -79,10 +84,18 @@ class Mailbox:
             self._sync()
             return numbers.tolist() == everyone
 
-        if not poll(lambda: signed() or link.comm.Iprobe(tag=HEADER_TAG), link.timeout, idle=True):
-            missing = [rank for rank, number in enumerate(everyone) if numbers[rank] != number]
-            if missing:
-                raise link.time_out(missing)
+        def missing() -> list[int]:
+            present = everyone[0], _WITHDRAWN
+            return [rank for rank, number in enumerate(numbers) if number not in present]
+
+        def called_away() -> bool:
+            # After another rank's timeout, a round by message would only start the wait anew.
+            return link.comm.Iprobe(tag=HEADER_TAG) and not (link.timed_out() and missing())
+
+        if not poll(lambda: signed() or called_away(), link.timeout, idle=True) and (
+            who := missing()
+        ):
+            raise link.time_out(who)
         return signed()  # If so, any message is from a later round.
 
     def freed_at_exit(self) -> bool:

@@ -4,6 +4,8 @@ import functools
 import hashlib
 from collections.abc import Mapping
 
+import numpy as np
+
 
 class Terms:
     """Named values that are hashable and compared as text. Keep one to save digesting it again."""
@@ -15,9 +17,17 @@ class Terms:
         self.digest = _digest(tuple(values.items()))
 
 
+def as_text(value: object) -> str:
+    """Text that is the same for equal values, which ``str`` is not for a record's dtype."""
+    if isinstance(value, np.dtype) and value.fields is not None:
+        fields = [f"{name}: {as_text(it[0])} at {it[1]}" for name, it in value.fields.items()]
+        return f"({', '.join(fields)}; {value.itemsize} bytes)"
+    return str(value)
+
+
 @functools.lru_cache(maxsize=4096)
 def _digest(terms: tuple[tuple[str, object], ...]) -> int:
-    text = repr([(name, str(value)) for name, value in terms])
+    text = repr([(name, as_text(value)) for name, value in terms])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 

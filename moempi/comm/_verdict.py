@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
+from moempi.comm._terms import as_text
+
 _ERROR_TYPES = {kind.__name__: kind for kind in (TypeError, ValueError, MemoryError, RuntimeError)}
 _LONGEST_MESSAGE = 600
 _LONGEST_VALUE = 100
@@ -19,7 +21,7 @@ class Report(TypedDict):
 
 
 def make_report(terms: Mapping[str, object], error: BaseException | None = None) -> Report:
-    text = {name: str(value)[:_LONGEST_VALUE] for name, value in terms.items()}
+    text = {name: as_text(value)[:_LONGEST_VALUE] for name, value in terms.items()}
     if error is None:
         return Report(terms=text, error=[])
     known = next((name for name, kind in _ERROR_TYPES.items() if isinstance(error, kind)), None)

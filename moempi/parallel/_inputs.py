@@ -4,7 +4,7 @@ import functools
 import math
 from typing import TypeAlias
 
-from moempi.comm._terms import Terms
+from moempi.comm._terms import Terms, as_text
 from moempi.devices._arguments import (
     as_int,
     as_rows,
@@ -42,7 +42,7 @@ def token_terms(x: Form, scale: Form | None, leading: Shape) -> dict[str, object
         if form is not None:
             check_movable(name, form[1])
             _check_leading(name, form[0], leading, "width")
-    scales = None if scale is None else f"{scale[0][-1]} x {scale[1]}"
+    scales = None if scale is None else f"{scale[0][-1]} x {as_text(scale[1])}"
     return {"dtype": x[1], "width": x[0][-1], "scale_of_a_token": scales}
 
 

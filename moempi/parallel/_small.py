@@ -156,7 +156,6 @@ def reduce(
     weights = weights_for(device, plan.weights, y.dtype) if weighted else None
     device.reduce_rows(y, plan.rows, weights, sums[plan.starts[rank] : plan.starts[rank + 1]])
     call.meet(mailbox, last=True)
-    call.link.check_still_waiting()
     mailbox.turn_over()
     device.reduce_rows(sums, plan.partials, None, out)
     return out.reshape((*plan.leading, width))

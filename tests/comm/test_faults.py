@@ -126,30 +126,38 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
     check(result, {0: early, 1: late}, succeeds=True)
 
 
-@pytest.mark.parametrize(
-    ("meeting", "stuck", "told"),
-    [(0, "dispatch", "dispatch"), (1, "dispatch", "combine"), (2, "combine", "combine")],
-)
-def test_a_rank_that_is_late_for_any_round_of_a_small_batch(meeting, stuck, told):
+@pytest.mark.parametrize("ending", ["timeout", "interrupt"])
+def test_a_rank_that_is_late_for_any_round_of_a_small_batch_raises_too(ending):
     result = job(
         f"""
-        import itertools
-        group, step = layer("shm", 0.5 if rank == 0 else 20, tokens=1)
-        mailbox, calls = group._context.mailbox, itertools.count()
-        def meet(common, real=mailbox.meet):
-            if rank == 1 and next(calls) == {meeting}:
-                MPI.COMM_WORLD.Barrier()
-            return real(common)
-        mailbox.meet = meet
-        attempt(step)
-        if rank == 0:
+        import itertools, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for late_for in range(3):
+            group, step = layer("shm", 1 if {ending == "timeout"} and rank == 0 else 30, tokens=1)
+            mailbox, meetings = group._context.mailbox, itertools.count()
+            def meet(common, real=mailbox.meet):
+                if next(meetings) == late_for:
+                    if rank == 2:
+                        MPI.COMM_WORLD.Recv(bytearray(), 0)
+                    elif rank == 0 and {ending == "interrupt"}:
+                        signal.setitimer(signal.ITIMER_REAL, 0.3)
+                return real(common)
+            mailbox.meet = meet
+            attempt(step)
+            if rank == 0:
+                MPI.COMM_WORLD.Send(b"", 2)
             MPI.COMM_WORLD.Barrier()
         """,
-        2,
+        3,
     )
-    early = f"TimeoutError: {stuck} timed out after 0.5 s waiting for rank 1[.]"
-    late = f"TimeoutError: {told} cannot go on, since rank 0 timed out"
-    check(result, {0: [early], 1: [late]}, succeeds=True)
+    calls = ["dispatch", "dispatch", "combine"]
+    if ending == "timeout":
+        first = [f"TimeoutError: {call} timed out .* waiting for rank 2[.]" for call in calls]
+        told = [f"TimeoutError: {call} cannot go on, since rank 0 timed out" for call in calls]
+    else:
+        first = ["KeyboardInterrupt"] * 3
+        told = [f"RuntimeError: {call} cannot go on, since rank 0 left" for call in calls]
+    check(result, {0: first, 1: told, 2: told}, succeeds=True)
 
 
 def test_every_other_kind_of_wait_is_bounded_and_the_late_rank_raises_too():

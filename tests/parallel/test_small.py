@@ -62,6 +62,20 @@ def test_scales_of_another_alignment_follow_their_tokens(backend, group, one_nod
     assert is_small(model) == one_node
 
 
+def test_records_arrive_with_their_padding(backend, group):
+    ep, padded = moempi.ExpertParallel(SIZE, group), np.dtype("u1,i4", align=True)
+    ids, weights = np.array([(RANK + 1) % SIZE]), np.ones(1)
+    for first in range(4):
+        x = np.arange(first, first + 16, dtype="u1")
+        assert_same(ep.dispatch(x.view(padded), ids, weights).x.view("u1"), x[None])
+
+
+def test_equal_dtypes_agree_however_they_were_made(backend, group):
+    x = np.zeros(2, np.dtype("i4,i4", align=RANK == 0))
+    batch = moempi.ExpertParallel(1, group).dispatch(x, np.zeros(1, int), np.ones(1), scale=x)
+    assert len(batch.x) == SIZE * (RANK == 0)
+
+
 def test_load_is_counted_once_on_either_path(backend, group):
     small = Model([2] * SIZE).join(backend, group)
     large = Model([2] * (SIZE - 1) + [500]).use(backend, small.ep, RANK)

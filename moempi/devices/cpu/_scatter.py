@@ -142,7 +142,9 @@ def _copy_pieces(start: int, stop: int, source: HostArray, out: HostArray) -> No
 
 
 def copy(device: Device, source: HostArray, out: HostArray) -> None:
-    if out.nbytes <= _COPY_PIECE and source.dtype is out.dtype and source.shape == out.shape:
+    alike = source.dtype is out.dtype and source.shape == out.shape
+    # NumPy would leave out the padding between a record's fields.
+    if alike and out.nbytes <= _COPY_PIECE and out.dtype.names is None:
         out[...] = source
     else:
         source, out = source.reshape(-1).view(UINT8), out.reshape(-1).view(UINT8)
