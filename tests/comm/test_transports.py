@@ -126,7 +126,7 @@ def test_only_a_cuda_aware_mpi_sees_device_pointers(backend, transport, monkeypa
 @on("emulated/cuda-mpi")
 def test_mpi_would_run_ahead_of_the_stream_without_the_wait(backend, group, monkeypatch):
     def gathered():
-        x, out = backend.put(np.arange(SIZE)), backend.put(np.zeros(SIZE, int))
+        x, out = backend.put(np.arange(SIZE)), backend.put(np.full(SIZE, -1))
         return backend.get(moempi.partial_allgather(x, group, out=out)).tolist()
 
     assert gathered() == list(range(SIZE))
