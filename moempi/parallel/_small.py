@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from moempi.comm._terms import Terms
 from moempi.devices._dtypes import INT32, INT64, HostArray
 from moempi.devices._interface import Device, Shape
-from moempi.devices.cpu._arrivals import COUNTS
-from moempi.devices.cpu._notes import DECLINED, SLOT_WORDS, count_notes, read_notes, write_note
-from moempi.devices.cpu._slots import as_int64
+from moempi.devices.cpu._arrivals import COUNTS, DECLINED, SLOT_WORDS
 from moempi.parallel._batch import Batch, make_batch
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Handle, Layout, Plan, Request, weights_for
@@ -27,6 +25,7 @@ from moempi.parallel._planning import Planner, count_routes
 if TYPE_CHECKING:
     from moempi.comm._call import Call
     from moempi.comm._mailbox import Half
+    from moempi.devices.cpu._device import CpuDevice
 
 
 @dataclass(eq=False)
@@ -73,19 +72,20 @@ def dispatch(
     call: Call, placement: Placement, request: Request, alignment: int
 ) -> tuple[Batch, HostArray] | None:
     """The batch and this rank's slots for each expert; or None on all ranks, with the call open."""
-    device, terms, leading, _, ids, weights, _, _ = request
+    _, terms, leading, _, ids, weights, _, _ = request
+    device = cast("CpuDevice", request.device)
     mailbox = call.mailbox(device, terms)
     if mailbox is None:
         return None
     notes = mailbox.current.notes
-    most, posted = _post(mailbox.current, placement, request)
+    most, posted = _post(device, mailbox.current, placement, request)
     call.meet(mailbox)
     mailbox.turn_over()
 
     size, experts = placement.size, len(placement.local_experts)
     view = notes, most, placement.owner, placement.local_index, placement.rank
     theirs, starts = np.empty((size, COUNTS + experts), INT64), np.empty(size + 1, INT64)
-    visiting = count_notes(*view, ids.shape[1], theirs, starts)
+    visiting = device.count_notes(*view, ids.shape[1], theirs, starts)
     if visiting == DECLINED:
         return None
     layout = Layout(theirs, experts, alignment, extra=size)
@@ -106,7 +106,7 @@ def dispatch(
     )
     sent = np.empty(placement.num_experts, INT64)
     maps = plan.tokens, plan.rows, plan.weights.view(INT32), plan.partials, sent
-    read_notes(*view, starts, layout.first_rows(table), weights.itemsize // 4, *maps)
+    device.read_notes(*view, starts, layout.first_rows(table), weights.itemsize // 4, *maps)
     labels = device.number_rows(layout.segments(table), num_rows) if layout.padded else None
     outs = [device.result((num_rows, box.shape[1]), box.dtype) for box in posted]
     row_weights = device.duplicate(plan.weights)
@@ -116,7 +116,9 @@ def dispatch(
     return batch, sent
 
 
-def _post(half: Half, placement: Placement, request: Request) -> tuple[int, list[HostArray]]:
+def _post(
+    device: CpuDevice, half: Half, placement: Placement, request: Request
+) -> tuple[int, list[HostArray]]:
     """Post or decline. Returns the tokens that a rank has room for, and all ranks' sources."""
     (notes, space), sources, (count, topk) = half, request.sources, request.ids.shape
     rank, size, row_bytes = placement.rank, placement.size, 0
@@ -128,12 +130,11 @@ def _post(half: Half, placement: Placement, request: Request) -> tuple[int, list
     if count > most:
         notes[rank, 0] = DECLINED
         return most, []
-    ids, words = as_int64(request.ids), request.weights.view(INT32)
-    write_note(ids, words, placement.num_experts, notes, rank)
+    device.write_note(request.ids, request.weights, placement.num_experts, notes, rank)
     posted, start = [], 0
     for source in sources:
         box = np.ndarray((size * most, source.shape[1]), source.dtype, space, start)
-        request.device.copy(source, box[rank * most : rank * most + count])
+        device.copy(source, box[rank * most : rank * most + count])
         posted.append(box)
         start += box.nbytes
     return most, posted

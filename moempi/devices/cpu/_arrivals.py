@@ -9,6 +9,10 @@ from moempi.devices.cpu._jit import kernel
 
 TOKENS, CROSSING, COUNTS = range(3)
 """Columns of what a rank tells each peer: its T, its tokens for the peer, its slots by expert."""
+DECLINED = -1
+"""In a small batch's note, in place of T."""
+SLOT_WORDS = 3
+"""What a slot takes of a note."""
 
 
 @kernel(writes=("numbers",))

@@ -5,7 +5,17 @@ import numpy as np
 from moempi.devices._dtypes import FLOAT8, DType, HostArray
 from moempi.devices._interface import Array, Device, Shape
 from moempi.devices._strides import elements_are_distinct
-from moempi.devices.cpu import _fp8, _gate, _maps, _reduce, _scatter, _slots, _tickets, _unpermute
+from moempi.devices.cpu import (
+    _fp8,
+    _gate,
+    _maps,
+    _notes,
+    _reduce,
+    _scatter,
+    _slots,
+    _tickets,
+    _unpermute,
+)
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
@@ -88,6 +98,9 @@ class CpuDevice(Device):
     read_rowmap = _maps.read_rowmap
     write_tickets = _tickets.write_tickets
     read_tickets = _tickets.read_tickets
+    write_note = _notes.write_note
+    count_notes = _notes.count_notes
+    read_notes = _notes.read_notes
     scatter_rows = _scatter.scatter_rows
     gather_rows = _scatter.gather_rows
     publish_rows = _scatter.publish_rows

@@ -6,21 +6,18 @@ expert, each as the id and the first and last word of the weight.
 
 import numpy as np
 
-from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import NO_FAULT
-from moempi.devices.cpu._arrivals import COUNTS, CROSSING, TOKENS
+from moempi.devices._dtypes import INT32, HostArray
+from moempi.devices._interface import NO_FAULT, Device
+from moempi.devices.cpu._arrivals import COUNTS, CROSSING, DECLINED, SLOT_WORDS, TOKENS
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._maps import check_token, count_turns, key_space
-
-DECLINED = -1
-SLOT_WORDS = 3
+from moempi.devices.cpu._slots import as_int64
 
 
 @kernel(writes=("notes",))
-def write_note(
+def _write(
     ids: HostArray, weights: HostArray, num_experts: int, notes: HostArray, rank: int
 ) -> None:
-    """Note ``[T, K]`` int64 ids and the words of their weights, or decline if an id is bad."""
     topk = ids.shape[1]
     words = weights.shape[1] // max(topk, 1)
     faults, seen = np.full(2, NO_FAULT), np.full(num_experts, -1, np.int32)
@@ -34,6 +31,13 @@ def write_note(
             notes[rank, at + 1] = weights[token, k * words]
             notes[rank, at + 2] = weights[token, k * words + words - 1]
     notes[rank, 0] = len(ids) if faults.max() == NO_FAULT else DECLINED
+
+
+def write_note(
+    device: Device, ids: HostArray, weights: HostArray, experts: int, notes: HostArray, rank: int
+) -> None:
+    """Note ``[T, K]`` ids and their weights, or decline if an id is bad."""
+    _write(as_int64(ids), weights.view(INT32), experts, notes, rank)
 
 
 @inline
