@@ -94,3 +94,4 @@ class Meetings:
             print(*lines, sep="\n", file=stderr)
         time.sleep(0.5)  # launchers drop output that they have not forwarded yet
         self.world.Abort(1)
+        os._exit(1)  # MPICH may return before the launcher has acted
