@@ -21,7 +21,7 @@ from moempi.devices.cpu._simd import (
     store,
     zeros,
 )
-from moempi.devices.cpu._simd_sums import load_mixed, store_mixed
+from moempi.devices.cpu._simd_sums import load_mixed, store_mixed, unmix
 from moempi.devices.cpu._threads import split
 
 _FEW_ROWS = 5
@@ -216,6 +216,7 @@ def _gradient(
     stream: bool,
 ) -> None:
     width = out.shape[1]
+    body = width - width % LANES
     stream = stream and _lines_up(out)
     found = np.empty(2 * rows.shape[1] + 1, np.intp)
     for i in range(start, stop):
@@ -228,13 +229,17 @@ def _gradient(
         for j in range(count):
             row, next_row, weight = found[j], found[j + 1], weights[found[j]]
             total = zeros(source)
-            for column in range(0, width, LANES):
-                lanes = min(LANES, width - column)
+            for column in range(0, body, LANES):
                 prefetch(y, next_row, column)
                 prefetch(source, ahead, column)
-                gradient = load(source, token, column, lanes)
-                total = add(total, multiply(gradient, load(y, row, column, lanes)))
-                store(out, row, column, lanes, multiply(gradient, weight), stream)
+                gradient = load_mixed(source, token, column)
+                total = add(total, multiply(gradient, load_mixed(y, row, column)))
+                store_mixed(out, row, column, multiply(gradient, weight), stream)
+            total = unmix(source, total)
+            if body < width:
+                gradient = load(source, token, body, width - body)
+                total = add(total, multiply(gradient, load(y, row, body, width - body)))
+                store(out, row, body, width - body, multiply(gradient, weight), stream)
             dots[row] = fold(total)
     finish_streaming()
 

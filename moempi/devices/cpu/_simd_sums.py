@@ -77,3 +77,16 @@ def store_mixed(
         _write(builder, pairs, pointer, args[4])
 
     return types.void(array, types.intp, types.intp, value, types.boolean), generate
+
+
+@_operation
+def unmix(typing: Any, array: Any, value: Any) -> tuple[Any, Any]:
+    """Lanes in ``load_mixed``'s order for this array, back in the order of their columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if array.dtype != types.uint16:
+            return args[1]
+        order = [column // 2 + column % 2 * _PAIRS.count for column in range(LANES)]
+        return builder.shuffle_vector(args[1], args[1], ir.Constant(_vector(_I32), order))
+
+    return value(array, value), generate
