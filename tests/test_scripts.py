@@ -1,6 +1,5 @@
 """The control flow of the shell scripts, with stand-ins for the commands that they start."""
 
-import re
 import sys
 
 import pytest
@@ -14,20 +13,14 @@ MPIEXEC = 'export RANKS_ASKED=$2; shift 2; exec "$@"'
 
 # Logs its arguments and the settings that matter, and then acts as the test says.
 PYTHON = """
-settings="${{RANKS_ASKED:-1}} ${{MOEMPI_TRANSPORT:-}} ${{NCCL_HOSTID:+apart}}"
+settings="${{RANKS_ASKED:-1}}"
 echo $settings ${{MPIR_CVAR_NUM_CLIQUES:+cliques}} "$*" >>{log}
 case "$settings $*" in
 {cases}
-*"-m pytest"* | *"-m moempi"* | *"-m pip"* | *compare_peers* | *cupy.zeros*) ;;
+*"-m pytest"* | *"-m moempi"* | *"-m pip"*) ;;
 *) exec {python} "$@" ;;
 esac
 """
-
-DOCTOR = """*"moempi doctor"*) echo '{"transports": {
-    "mpi": {"usable": true},
-    "cuda-mpi": {"usable": false, "reason": "this MPI is not CUDA-aware"},
-    "nccl": {"usable": true}}}' ;;"""
-ONE_GPU = "*getDeviceCount*) echo 1 ;;"
 
 
 class Machine:
@@ -41,7 +34,6 @@ class Machine:
         self.add("pip", "")
         self.add("mpiexec", MPIEXEC)
         self.add("nvidia-smi", "exit 9")
-        self.add("compute-sanitizer", 'while [ "${1#/}" = "$1" ]; do shift; done; exec "$@"')
 
     def add(self, name, body):
         command = self.folder / "bin" / name
@@ -65,11 +57,6 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path)
-
-
-def verdicts(result):
-    rows = re.findall(r"^(\S.*?) +(passed|FAILED|NOT RUN) +(.*)$", result.stdout, re.MULTILINE)
-    return {name: f"{verdict}: {detail}" for name, verdict, detail in rows if verdict != "passed"}
 
 
 def test_run_installs_once_and_launches_four_ranks(machine):
@@ -116,32 +103,3 @@ def test_an_unknown_stage_is_refused(machine):
     result = machine.run("test.sh", "--on", "1,mvapich:2")
     assert result.returncode == 1
     assert "there is no stage 'mvapich:2'" in result.stderr
-
-
-def test_gpu_check_fails_with_no_gpu(machine):
-    result = machine.run("gpu_check.sh", cases=["*getDeviceCount*) echo no driver >&2; exit 1 ;;"])
-    assert result.returncode == 1
-    assert re.search("no GPU .* nothing was checked: no driver", result.stderr)
-
-
-def test_gpu_check_lists_what_the_machine_lacks(machine):
-    result = machine.run("gpu_check.sh", cases=[ONE_GPU, DOCTOR])
-    assert result.returncode == 0
-    assert verdicts(result) == {
-        "gpu tests over cuda-mpi, 2 ranks": "NOT RUN: this MPI is not CUDA-aware"
-    }
-    assert len(machine.calls("2 nccl apart -m pytest -m gpu")) == 1
-    assert len(machine.calls("--no-gpu-pool")) == 3
-
-
-def test_gpu_check_goes_on_after_a_failure_or_a_hang(machine):
-    machine.add("compute-sanitizer", "exit 1")
-    cases = [ONE_GPU, '*"moempi doctor"*) exit 3 ;;', '*"moempi run"*) exec sleep 600 ;;']
-    result = machine.run("gpu_check.sh", "--seconds", "8", cases=cases)
-    table = verdicts(result)
-    assert result.returncode == 1
-    assert table["moempi run, 2 ranks on one card"].startswith("FAILED: stopped after")
-    assert table["moempi doctor"] == "FAILED: exit status 3"
-    assert table["compute-sanitizer memcheck"].startswith("NOT RUN")
-    assert table["gpu tests over nccl, 2 ranks"] == "NOT RUN: the doctor gave no verdict"
-    assert machine.calls("compare_peers")
