@@ -162,6 +162,14 @@ def test_a_hang_is_out_of_time_and_later_steps_run(check, hang, doctor, expected
     assert records["sweep"]["output"] == [{}, None, None]
 
 
+def test_what_the_interrupt_causes_is_logged_and_is_no_failure(check, hang, tmp_path):
+    complain = "trap 'echo ========= Error: interrupted; exit 1' INT"
+    cases = [f"*pytest*) {complain}; {hang.partition(';')[0]}; while :; do sleep 0.01; done ;;"]
+    status, records = check("--steps", "sanitizer,peers,doctor", cases=cases, cores=1)
+    assert (status, records["sanitizer"]["verdict"]) == (3, "out of time")
+    assert "\n========= Error: interrupted\n" in (tmp_path / "out/sanitizer.log").read_text()
+
+
 def test_a_step_with_no_time_left_is_not_started(check):
     status, records = check("--steps", "main", "--seconds", "10", "--spent", "10")
     assert (status, records["main"]["verdict"], records["main"]["commands"]) == (

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 GRACE = 3.0
@@ -26,6 +26,8 @@ class Ended(NamedTuple):
     """None if the deadline came first."""
     stdout: str = ""
     stderr: str = ""
+    late: str = ""
+    """What it printed once interrupted. That is not judged, as the interrupt may be its cause."""
 
     def json(self) -> Any:
         """The last JSON object that starts a line of the output, or None. NCCL logs there too."""
@@ -55,24 +57,26 @@ def run_all(commands: Sequence[Sequence[str]], deadline: float, width: int = 1) 
                 for index, job in list(running.items()):
                     if (status := job.process.poll()) is not None:
                         _end([running.pop(index)])
-                        ended[index] = Ended(ended[index].command, status, *job.output())
+                        ended[index] = Ended(ended[index].command, status, *job.new_output())
+            for index, job in running.items():
+                ended[index] = Ended(ended[index].command, None, *job.new_output())
         finally:
             _end(list(running.values()))
         for index, job in running.items():
-            ended[index] = Ended(ended[index].command, None, *job.output())
+            ended[index] = ended[index]._replace(late="".join(job.new_output()))
     return ended
 
 
-def _scratch(files: contextlib.ExitStack) -> TextIO:
+def _scratch(files: contextlib.ExitStack) -> BinaryIO:
     # A file rather than a pipe, which a process that outlives the command would hold open.
-    return files.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+    return files.enter_context(tempfile.TemporaryFile())
 
 
 class _Job:
     """A command in a process group of its own."""
 
-    def __init__(self, words: Sequence[str], out: TextIO, err: TextIO) -> None:
-        self._files = out, err
+    def __init__(self, words: Sequence[str], out: BinaryIO, err: BinaryIO) -> None:
+        self._read = {out.fileno(): 0, err.fileno(): 0}
         self.process = subprocess.Popen(
             words, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=out, stderr=err, process_group=0
         )
@@ -81,10 +85,14 @@ class _Job:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
-    def output(self) -> list[str]:
-        for file in self._files:
-            file.seek(0)
-        return [file.read() for file in self._files]
+    def new_output(self) -> list[str]:
+        """Stdout and stderr since the last call. Seeking would move the command's offset too."""
+        texts = []
+        for file, start in self._read.items():
+            data = os.pread(file, max(0, os.fstat(file).st_size - start), start)
+            self._read[file] += len(data)
+            texts.append(data.decode(errors="replace"))
+        return texts
 
 
 def _end(jobs: Sequence[_Job]) -> None:

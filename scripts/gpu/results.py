@@ -60,7 +60,9 @@ class Results:
 
 
 def _log(ended: Ended, last: int | None = None) -> str:
-    lines = [*ended.stdout.splitlines(), *ended.stderr.splitlines()]
+    lines = [
+        line for text in (ended.stdout, ended.stderr, ended.late) for line in text.splitlines()
+    ]
     ending = "out of time" if ended.status is None else f"exit status {ended.status}"
     return "\n".join([f"$ {ended.command}", *lines[-(last or 0) :], f"[{ending}]\n"])
 
