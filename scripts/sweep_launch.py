@@ -24,7 +24,6 @@ from moempi.cli.bench._workload import (
     add_timing_arguments,
     workloads,
 )
-from moempi.devices._interface import Array
 from moempi.devices.cuda._launch import Tuning, tuned
 
 USUAL_PRESETS = ("deepseek", "granite", "decode")
@@ -59,7 +58,7 @@ def values_to_try(rig: Rig) -> dict[str, list[int]]:
     }
 
 
-def bytes_of(result: Any) -> list[Array]:
+def bytes_of(result: Any) -> list[Any]:
     return [array.view(np.uint8) for array in result if array is not None and array.size]
 
 
@@ -68,7 +67,7 @@ def spoil(result: Any) -> None:
         array.fill(0xFF)
 
 
-def gives(rig: Rig, case: Case, wanted: list[Array]) -> bool:
+def gives(rig: Rig, case: Case, wanted: list[Any]) -> bool:
     """Whether a call gives these bytes on every rank. They are compared where they are."""
     # Recycled memory holds the last right answer, which would hide rows that a kernel left out.
     spoil(case.run())
