@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from moempi.comm._terms import as_text
+from moempi.devices._out_of_memory import LIBRARIES, library_of, out_of_memory
 
 _ERROR_TYPES = {kind.__name__: kind for kind in (TypeError, ValueError, MemoryError, RuntimeError)}
 _LONGEST_MESSAGE = 600
@@ -17,14 +18,15 @@ class Report(TypedDict):
     terms: dict[str, str]
     """What all ranks must agree on."""
     error: list[str]
-    """The type and message of a local error, or nothing."""
+    """A local error's type, or the library that ran out of memory, and its message; or nothing."""
 
 
 def make_report(terms: Mapping[str, object], error: BaseException | None = None) -> Report:
     text = {name: as_text(value)[:_LONGEST_VALUE] for name, value in terms.items()}
     if error is None:
         return Report(terms=text, error=[])
-    known = next((name for name, kind in _ERROR_TYPES.items() if isinstance(error, kind)), None)
+    kinds = (name for name, kind in _ERROR_TYPES.items() if isinstance(error, kind))
+    known = library_of(error) or next(kinds, None)
     message = str(error) if known and str(error) else repr(error)
     return Report(terms=text, error=[known or "RuntimeError", message[:_LONGEST_MESSAGE]])
 
@@ -44,7 +46,8 @@ def judge(reports: Mapping[int, Report]) -> Exception | None:
     if failed:
         by_message = _ranks_by_value({rank: message for rank, (_, message) in failed.items()})
         lines = [_blame(ranks, message) for message, ranks in by_message.items()]
-        return shared(_ERROR_TYPES[failed[min(failed)][0]]("\n".join(lines[:_MOST_LISTED])))
+        kind, text = failed[min(failed)][0], "\n".join(lines[:_MOST_LISTED])
+        return shared(out_of_memory(kind, text) if kind in LIBRARIES else _ERROR_TYPES[kind](text))
     for name in reports[min(reports)]["terms"]:
         by_value = _ranks_by_value({r: it["terms"].get(name, "") for r, it in reports.items()})
         if len(by_value) > 1:

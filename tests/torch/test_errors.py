@@ -1,10 +1,13 @@
 """A mistake on one rank raises on all, forwards and backwards, and leaves the group usable."""
 
+import pickle
+
 import pytest
 import torch
 
 import moempi
-from moempi.torch import combine, dispatch
+from moempi.devices._out_of_memory import out_of_memory
+from moempi.torch import MoE, combine, dispatch
 
 pytestmark = pytest.mark.mpi
 
@@ -71,6 +74,41 @@ def test_bad_combine(spoil, error, message, ep, group):
     batch = dispatch(ep, **good())
     with pytest.raises(error, match=f"rank {group.size - 1}: {message}"):
         combine(ep, *(spoil(batch) if is_last(group) else (batch.x, batch)))
+
+
+@pytest.mark.parametrize("where", ["expert", "shared expert", "make_expert"])
+@pytest.mark.parametrize(
+    "make_error",
+    [torch.OutOfMemoryError, lambda message: out_of_memory("torch", message)],
+    ids=["torch's", "moempi's"],
+)
+def test_running_out_of_gpu_memory_on_one_rank_is_torchs_error_on_all(where, make_error, group):
+    failing = [where] if is_last(group) else []
+
+    def allocate(place):
+        if place in failing:
+            raise make_error("CUDA out of memory")
+
+    def module(place):
+        allocate("make_expert" if place == "expert" else None)
+        made = torch.nn.Identity()
+        made.register_forward_pre_hook(lambda *_: allocate(place))
+        return made
+
+    def step():
+        ep = moempi.ExpertParallel(group.size, group)
+        layer = MoE(ep, 4, 1, lambda _: module("expert"), shared_expert=module("shared expert"))
+        return layer(torch.ones(3, 4))
+
+    message = f"^rank {group.size - 1}: CUDA out of memory$"
+    with pytest.raises(torch.OutOfMemoryError, match=message) as caught:
+        step()
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        for kind in (torch.OutOfMemoryError, MemoryError, RuntimeError):
+            assert isinstance(error, kind)
+        assert str(error) == str(caught.value)
+    failing.clear()
+    assert step().tolist() == [[2] * 4] * 3
 
 
 def test_double_backward_is_refused(ep, group):
