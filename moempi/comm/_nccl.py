@@ -5,13 +5,12 @@ kernels that follow them are already queued, and a watchdog covers the NCCL call
 """
 
 import contextlib
-import faulthandler
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from moempi.comm._ending import EXIT_GRACE, abort_after
+from moempi.comm._kill_timer import exit_after
 from moempi.comm._link import Link, keep_forever, poll
 from moempi.comm._transport import Block, DeviceTransport
 from moempi.devices.cuda._runtime import Event, Runtime
@@ -32,17 +31,6 @@ def new_id() -> str:
     return bytes(load_nccl().get_unique_id()).hex()
 
 
-@contextlib.contextmanager
-def _exit_after(seconds: float) -> Iterator[None]:
-    """Kill the process on overrun, even if the block holds the GIL and the watchdog cannot run."""
-    with contextlib.suppress(AttributeError, OSError, OverflowError, RuntimeError, ValueError):
-        faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
 class NcclTransport(DeviceTransport):
     def __init__(self, link: Link, runtime: Runtime, members: Sequence[int], name: str) -> None:
         super().__init__()
@@ -56,7 +44,7 @@ class NcclTransport(DeviceTransport):
         with (
             runtime.activate(),
             abort_after(link.timeout, "NCCL's set-up"),
-            _exit_after(link.timeout + EXIT_GRACE),
+            exit_after(link.timeout + EXIT_GRACE),
         ):
             rank = self._index[link.rank]
             self._comm = self._nccl.NcclCommunicator(len(members), bytes.fromhex(name), rank)
@@ -112,7 +100,7 @@ class NcclTransport(DeviceTransport):
     def close(self, *, abort: bool) -> None:
         self._watch.close()
         seconds = max(self._link.timeout, EXIT_GRACE)
-        with abort_after(seconds, "NCCL's shutdown"), _exit_after(seconds + EXIT_GRACE):
+        with abort_after(seconds, "NCCL's shutdown"), exit_after(seconds + EXIT_GRACE):
             if abort:
                 with contextlib.suppress(*self._errors):
                     self._comm.abort()

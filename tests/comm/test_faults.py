@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import textwrap
 
@@ -305,6 +306,67 @@ def test_the_watchdog_ends_a_job_that_blocks_in_set_up(body, where):
     result = job(body, 2)
     assert result.returncode != 0
     assert re.search(f"was stuck for .* in {where}", result.stderr), describe(result)
+
+
+def test_nccl_leaves_the_users_timers_and_signals_alone():
+    result = job(
+        """
+        import faulthandler
+        layer("nccl", 60, True)
+        reading, writing = os.pipe()
+        faulthandler.dump_traceback_later(2, repeat=True, file=writing)
+        faulthandler.register(signal.SIGRTMAX)
+        signal.setitimer(signal.ITIMER_REAL, 1000, 77)
+        layer("nccl", 60, True)[0].close()
+        os.write(writing, b"closed")
+        dumped = b""
+        while b"Timeout" not in dumped.partition(b"closed")[2]:  # For ever, if it was cancelled.
+            dumped += os.read(reading, 1 << 16)
+        say(signal.setitimer(signal.ITIMER_REAL, 0)[1])
+        say([it for it in range(signal.SIGRTMIN, signal.NSIG) if faulthandler.unregister(it)])
+        """,
+        None,
+    )
+    check(result, {0: ["77.0", rf"\[{signal.SIGRTMAX:d}\]"]}, succeeds=True)
+
+
+@pytest.mark.parametrize("call", ["__init__", "destroy"])
+def test_a_rank_that_is_stuck_in_nccl_with_the_gil_ends_with_a_traceback(call):
+    result = job(
+        f"""
+        import ctypes
+        from moempi.comm import _nccl
+        from tests.emulator import nccl
+        # Signals that are taken must not be the ones that it relies on.
+        signal.signal(signal.SIGRTMAX, lambda *_: None)
+        signal.signal(signal.SIGRTMAX - 1, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX - 2])
+        def stuck_with_the_gil(*_):
+            while True:
+                ctypes.PyDLL(None).sleep(600)
+        nccl.NcclCommunicator.{call} = stuck_with_the_gil
+        _nccl.EXIT_GRACE = 0.5
+        os.environ["MOEMPI_TIMEOUT"] = "{1 if call == "__init__" else 300}"
+        layer("nccl", 0.5, True)[0].close()
+        """,
+        None,
+    )
+    assert result.returncode == -(signal.SIGRTMAX - 3), describe(result)
+    assert "in stuck_with_the_gil" in result.stderr
+
+
+def test_the_timer_for_a_stuck_rank_ends_with_its_block():
+    result = job(
+        """
+        from moempi.comm._kill_timer import exit_after
+        with exit_after(1e300), exit_after(1):
+            pass
+        time.sleep(1.5)
+        say("alive")
+        """,
+        None,
+    )
+    check(result, {0: ["alive"]}, succeeds=True)
 
 
 def test_ctrl_c_works_during_a_wait():
