@@ -1,6 +1,7 @@
 """Choose the transport for device arrays. All members see the same facts, so all choose alike."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
@@ -12,19 +13,31 @@ from moempi.comm._transport import Transport
 from moempi.comm._verdict import judge, make_report, name_ranks, shared
 from moempi.devices.cuda._runtime import Runtime
 
+_SHARING_VARIABLE = "NCCL_MULTI_RANK_GPU_ENABLE"
+_SHARING_SINCE = 2_30_00
+
 
 class Facts(TypedDict):
     """What one rank can do."""
 
     nccl: bool
+    nccl_problem: str
+    """Why NCCL's library did not load."""
+    nccl_shares_gpus: bool
     cuda_aware: bool
     cuda_checked: bool
     gpu: str
 
 
 def local_facts(runtime: Runtime, requested: str) -> Facts:
+    wanted = requested in ("auto", "nccl")
+    nccl = _nccl.load_nccl() if wanted else None
     return Facts(
-        nccl=requested in ("auto", "nccl") and _nccl.load_nccl() is not None,
+        nccl=nccl is not None,
+        nccl_problem=_nccl.load_problem() if wanted and nccl is None else "",
+        nccl_shares_gpus=nccl is not None
+        and nccl.get_version() >= _SHARING_SINCE
+        and os.environ.get(_SHARING_VARIABLE) == "1",
         cuda_aware=_library.is_cuda_aware(),
         cuda_checked=_library.checks_cuda_at_run_time(),
         # NCCL takes ranks with different host ids to be on different machines.
@@ -41,22 +54,29 @@ def obstacle(name: str, facts: Mapping[int, Facts]) -> str | None:
                 f"the MPI library of {name_ranks(lacking)} does not say that it is CUDA-aware; "
                 "load one that is (on Cray, set MPICH_GPU_SUPPORT_ENABLED=1), or use 'mpi'"
             )
-    if name == "nccl":
-        lacking = [rank for rank, it in facts.items() if not it["nccl"]]
-        if lacking:
+    return _nccl_obstacle(facts) if name == "nccl" else None
+
+
+def _nccl_obstacle(facts: Mapping[int, Facts]) -> str | None:
+    lacking = [rank for rank, it in facts.items() if not it["nccl"]]
+    if lacking:
+        reason = facts[lacking[0]]["nccl_problem"] or "it is missing"
+        return (
+            f"CuPy cannot load libnccl.so.2 on {name_ranks(lacking)} ({reason}); repair it, run "
+            "`pip install nvidia-nccl-cu13` (or -cu12, to match CuPy), or use 'mpi'"
+        )
+    if all(it["nccl_shares_gpus"] for it in facts.values()):
+        return None
+    users: dict[str, list[int]] = {}
+    for rank, it in facts.items():
+        users.setdefault(it["gpu"], []).append(rank)
+    for first, *others in users.values():
+        if others:
             return (
-                f"CuPy cannot load NCCL on {name_ranks(lacking)}; run `pip install "
-                "nvidia-nccl-cu13` (or -cu12, to match CuPy), or use 'mpi'"
+                f"rank {first} shares its GPU with {name_ranks(others)}, which NCCL refuses; give "
+                "each rank a GPU and call moempi.select_device(), or give every rank NCCL 2.30 or "
+                f"later and {_SHARING_VARIABLE}=1, or use 'mpi'"
             )
-        users: dict[str, list[int]] = {}
-        for rank, it in facts.items():
-            users.setdefault(it["gpu"], []).append(rank)
-        for first, *others in users.values():
-            if others:
-                return (
-                    f"rank {first} shares its GPU with {name_ranks(others)}, which NCCL refuses; "
-                    "give each rank a GPU and call moempi.select_device(), or use 'mpi'"
-                )
     return None
 
 
@@ -80,15 +100,31 @@ def settle(
 
     ``made`` holds the group's MPI-based transports, which serve any set of members.
     """
-    *fallible, last = candidates(requested, link.share(local_facts(runtime, requested), members))
-    for name in fallible:
+    failures: list[Exception] = []
+    for name in candidates(requested, link.share(local_facts(runtime, requested), members)):
         transport = _set_up(link, runtime, name, members, made)
         if isinstance(transport, Transport):
+            if failures:
+                _warn_of_fallback(link, members, name, failures[0])
             return name, transport
-    transport = _set_up(link, runtime, last, members, made)
-    if isinstance(transport, Exception):
-        raise transport
-    return last, transport
+        failures.append(transport)
+    raise failures[-1]
+
+
+def _warn_of_fallback(link: Link, members: Sequence[int], name: str, cause: Exception) -> None:
+    """Warn on the first member. If its filters make that an error, every member raises it."""
+    message = (
+        f"transport 'auto' falls back from 'nccl' to {name!r}, which may be slower "
+        f"(MOEMPI_TRANSPORT={name} skips NCCL). The cause: {cause}"
+    )
+    raised = None
+    if link.rank == members[0]:
+        try:
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        except Exception as error:
+            raised = error
+    if link.share(raised is not None, members)[members[0]]:
+        raise shared(raised or RuntimeWarning(message))
 
 
 def _set_up(

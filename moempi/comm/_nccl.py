@@ -2,9 +2,12 @@
 
 NCCL has no timeouts. So a call ends by polling until its transfers are done, by which time the
 kernels that follow them are already queued, and a watchdog covers the NCCL calls that block.
+Those that may hold the GIL, which stops the watchdog, also get a timer.
 """
 
 import contextlib
+import functools
+import importlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,15 +18,31 @@ from moempi.comm._link import Link, keep_forever, poll
 from moempi.comm._transport import Block, DeviceTransport
 from moempi.devices.cuda._runtime import Event, Runtime
 
+_LONGEST_REASON = 400
+
 
 def load_nccl() -> Any:
     """The ``cupy.cuda.nccl`` module, or None if it cannot be used."""
+    return _load()[0]
+
+
+def load_problem() -> str:
+    """What the loader said, if ``load_nccl`` gives None."""
+    return _load()[1]
+
+
+@functools.cache  # CuPy looks for the library once, so only the first try tells why it failed.
+def _load() -> tuple[Any, str]:
     try:
         with warnings.catch_warnings(action="ignore"):  # CuPy warns at length if NCCL is missing.
             from cupy.cuda import nccl
-    except ImportError:
-        return None
-    return nccl if getattr(nccl, "available", False) else None
+
+            if not nccl.available:  # CuPy has swallowed the loader's error; this raises it again.
+                importlib.import_module("cupy_backends.cuda.libs.nccl")
+            nccl.get_version()
+    except Exception as error:  # A library that is found but does not load is a RuntimeError.
+        return None, " ".join(str(error).split())[:_LONGEST_REASON] or type(error).__name__
+    return nccl, ""
 
 
 def new_id() -> str:

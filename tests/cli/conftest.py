@@ -60,6 +60,10 @@ def refusal(command):
 
 @pytest.fixture
 def emulated_gpus(monkeypatch):
+    return emulate_gpus(monkeypatch)
+
+
+def emulate_gpus(monkeypatch):
     """Gives each rank an emulated GPU of its own, NCCL and a CUDA-aware MPI."""
     from tests.emulator import nccl
     from tests.emulator.backend import Emulated

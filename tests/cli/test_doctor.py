@@ -124,10 +124,12 @@ class TestOnEmulatedGpus:
     def test_one_rank_lacks_nccl_and_cuda_support(self, doctor, monkeypatch):
         if LAST:
             monkeypatch.setattr(_nccl, "load_nccl", lambda: None)
+            monkeypatch.setattr(_nccl, "load_problem", lambda: "file too short")
             monkeypatch.setattr(_library, "is_cuda_aware", lambda: False)
         data = doctor()
         assert (usable(data), data["chosen"]["gpu"]["transport"]) == ({"mpi"}, "mpi")
-        assert f"NCCL on rank {WORLD.size - 1}; run" in data["transports"]["nccl"]["reason"]
+        reason = f"libnccl.so.2 on rank {WORLD.size - 1} (file too short)"
+        assert reason in data["transports"]["nccl"]["reason"]
         monkeypatch.setenv("MOEMPI_TRANSPORT", "nccl")
         assert "'nccl' is not available" in said(doctor(ok=False), "error", "transport")
 
@@ -137,6 +139,7 @@ class TestOnEmulatedGpus:
         assert data["chosen"]["gpu"]["transport"] == for_peers("cuda-mpi")
         assert ("shares its GPU" in data["transports"]["nccl"]["reason"]) == (WORLD.size > 1)
 
+    @pytest.mark.filterwarnings("error::RuntimeWarning")
     def test_nccl_that_does_not_start_is_passed_over(self, doctor, monkeypatch):
         from tests.emulator import nccl
 

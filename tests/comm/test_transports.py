@@ -1,7 +1,5 @@
 """How a transport is chosen, and what each one does that the results do not show."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -83,20 +81,6 @@ def test_ranks_that_share_a_gpu_do_not_use_nccl(backend, monkeypatch):
     message = "rank 0 shares its GPU with rank 1"
     with pytest.raises(RuntimeError, match=message), moempi.Group(transport="nccl") as group:
         gather_ranks(backend, group)
-
-
-@emulated
-def test_when_nccl_does_not_start_auto_goes_on_and_nccl_raises(backend, monkeypatch):
-    from tests.emulator import nccl
-
-    pretend(monkeypatch, cuda_aware=False)
-    with nccl.inject(init_error=2) if LAST else contextlib.nullcontext():
-        with moempi.Group(transport="auto") as group:
-            gather_ranks(backend, group)
-            assert group._context.device_transport == "mpi"
-        message = f"rank {SIZE - 1}: NCCL did not start"
-        with pytest.raises(RuntimeError, match=message), moempi.Group(transport="nccl") as group:
-            gather_ranks(backend, group)
 
 
 @emulated

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import operator
+import os
 import secrets
 import threading
 import time
@@ -148,7 +149,8 @@ class NcclCommunicator:
         self._disconnect = weakref.finalize(self, matcher.close)
         if _faults.init_error:
             raise _error(_faults.init_error, "injected")
-        if len(set(gpus.values())) < ndev:
+        may_share = get_version() >= 23000 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        if len(set(gpus.values())) < ndev and not may_share:
             raise _error(INVALID_USAGE, f"duplicate GPU among {gpus}")
         self._matcher = matcher
         self._status = 0

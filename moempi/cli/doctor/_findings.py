@@ -110,7 +110,7 @@ def _of_node(node: Sequence[Rank]) -> Iterator[tuple[Finding, Sequence[Rank]]]:
 
     sharing = [it for users in gpu_users(node).values() if len(users) > 1 for it in users]
     if sharing:
-        message = "ranks share a GPU, which is slow and rules NCCL out; start one rank for each GPU"
+        message = "ranks share a GPU, which is slow; start one rank for each GPU"
         yield Finding("warning", "gpu", message), sharing
     if hidden_from(node):
         message = (

@@ -68,7 +68,7 @@ class Report:
         yield "Ranks", f"{len(ranks)} on {counted(len(nodes(ranks)), 'node')}"
         if gpu_users(ranks):
             yield "GPUs", f"{len(gpu_users(ranks))} in use"
-            versions = {it["gpu"]["nccl_version"] or "missing" for it in ranks if it["gpu"]}
+            versions = {it["gpu"]["nccl_version"] or "not loaded" for it in ranks if it["gpu"]}
             yield "NCCL", ", ".join(sorted(versions))
         else:
             yield "GPUs", self._why_no_gpu()

@@ -1,5 +1,6 @@
 """Pass a checked exchange over each transport, and see which ones a program would get."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -96,7 +97,9 @@ class Trials:
             return Choice(None, f"{self._requested} is not available")
         if name in self._failures:
             # "auto" moves on from a transport that does not start, but not from one that stalls.
-            other = self._exchange("auto", gpu)[0] if self._requested == "auto" else None
+            # Its warning about that would repeat a finding.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                other = self._exchange("auto", gpu)[0] if self._requested == "auto" else None
             return Choice(other, f"{name} failed")
         automatic = self._requested == "auto"
         reason = (
