@@ -1,0 +1,306 @@
+"""Count what the CUDA kernels compile to: registers, spills, accesses and loops.
+
+    python scripts/kernel_report.py --arch 90 'reduce_rows<BFloat16>' scatter_rows
+    python scripts/kernel_report.py --commit HEAD~1 --commit . topk_gate
+
+It needs NVRTC and the nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm wheels (or a CUDA toolkit),
+but no GPU. The figures are counts from the compiler's output, not timings.
+"""
+
+import argparse
+import bisect
+import dataclasses
+import importlib
+import json
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from moempi.devices import cuda
+from moempi.devices.cuda import _launch, _nvrtc
+from moempi.devices.cuda._launch import Variant
+
+ROOT = Path(__file__).resolve().parents[1]
+WORKING_TREE = "."
+TOOLS = ("cuobjdump", "nvdisasm")
+
+ACCESSES = {
+    "LDG": "global load",
+    "STG": "global store",
+    "LDS": "shared load",
+    "STS": "shared store",
+    "LD": "generic load",
+    "ST": "generic store",
+    "LDL": "local load",
+    "STL": "local store",
+}
+
+_INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([\w.]+)\s*(.*?)\s*;", re.M)
+_DIRECTIVE = re.compile(r'^#(?:include "(.+)"|pragma once)$', re.M)
+
+
+class Instruction(NamedTuple):
+    address: int
+    guarded: bool
+    opcode: str
+    operands: str
+
+
+@dataclasses.dataclass
+class Loop:
+    address: int
+    depth: int
+    """How many loops lie around it."""
+    instructions: int
+    """In one trip that takes every branch, and each inner loop once."""
+    innermost: bool
+    accesses: dict[str, int]
+
+
+@dataclasses.dataclass
+class Report:
+    kernel: str
+    arch: int
+    commit: str
+    registers: int
+    local_bytes: int
+    """The stack and other local memory of a thread, which is where spills go."""
+    shared_bytes: int
+    instructions: int
+    accesses: dict[str, int]
+    """Instructions by kind and bits, such as ``"global load 128"``."""
+    loops: list[Loop]
+
+
+def find_tool(name: str) -> Path | None:
+    """A program from NVIDIA's wheels, or else from the PATH."""
+    wheels = [path for entry in sys.path for path in Path(entry).glob(f"nvidia/*/bin/{name}")]
+    found = wheels[0] if wheels else shutil.which(name)
+    return Path(found) if found else None
+
+
+def why_no_tools() -> str | None:
+    absent = [f"nvidia-cuda-{name}" for name in TOOLS if not find_tool(name)]
+    return f"reading machine code needs `pip install {' '.join(absent)}`" if absent else None
+
+
+def all_variants() -> list[Variant]:
+    """Launch code declares its kernels when it is imported."""
+    for module in pkgutil.iter_modules(cuda.__path__):
+        if module.name != "_torch":  # It needs torch, and has no kernels.
+            importlib.import_module(f"{cuda.__name__}.{module.name}")
+    return list(_launch.VARIANTS)
+
+
+def source_at(commit: str, file: str) -> str:
+    """A translation unit as it was in a commit; empty if that has no such file."""
+    if commit == WORKING_TREE:
+        return _launch.translation_unit(file)
+    included = set()
+
+    def expand(name: str | None) -> str:
+        if name is None or name in included:
+            return ""
+        included.add(name)
+        text = _git("show", f"{commit}:moempi/devices/cuda/{name}").stdout
+        return _DIRECTIVE.sub(lambda directive: expand(directive[1]), text)
+
+    return expand(file)
+
+
+def disassemble(source: str, name: str, arch: int) -> str:
+    """What cuobjdump says of one kernel: its resources, then its SASS."""
+    binary = _nvrtc.compile_kernel(source, name, f"sm_{arch}")
+    cuobjdump, nvdisasm = (find_tool(tool) for tool in TOOLS)
+    if not cuobjdump or not nvdisasm:
+        raise RuntimeError(why_no_tools())
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.image)
+        cubin.flush()
+        return subprocess.check_output(
+            [cuobjdump, "-res-usage", "-sass", "-fun", binary.symbol, cubin.name],
+            env=os.environ | {"NVDISASM_PATH": str(nvdisasm.parent)},
+            text=True,
+        )
+
+
+def parse(listing: str) -> list[Instruction]:
+    """The instructions, without the no-ops that pad them."""
+    return [
+        Instruction(int(address, 16), bool(guard), opcode, operands)
+        for address, guard, opcode, operands in _INSTRUCTION.findall(listing)
+        if opcode != "NOP"
+    ]
+
+
+def count_accesses(code: Iterable[Instruction]) -> dict[str, int]:
+    counts: Counter[tuple[str, int]] = Counter()
+    for instruction in code:
+        stem, *modifiers = instruction.opcode.split(".")
+        if stem in ACCESSES:
+            sizes = [m.lstrip("US") for m in modifiers if re.fullmatch(r"[US]?\d+", m)]
+            counts[ACCESSES[stem], int(sizes[0]) if sizes else 32] += 1
+    return {f"{kind} {bits}": count for (kind, bits), count in sorted(counts.items())}
+
+
+def find_loops(code: Sequence[Instruction]) -> list[Loop]:
+    """The natural loops. Not every jump backwards is one: rare paths lie at the end, and return."""
+    sources = _predecessors(code)
+    # Bit j of dominators[i] says that every path to instruction i goes through j.
+    dominators, changed = dict.fromkeys(sources, -1) | {0: 1}, True
+    while changed:
+        changed = False
+        for i in sorted(sources)[1:]:
+            common = -1
+            for source in sources[i]:
+                common &= dominators[source]
+            changed |= dominators[i] != common | 1 << i
+            dominators[i] = common | 1 << i
+
+    bodies = {}
+    for head in sorted(sources):
+        if pending := [i for i in sources[head] if dominators[i] >> head & 1]:
+            body = bodies[head] = {head}
+            while pending:
+                if (i := pending.pop()) not in body:
+                    body.add(i)
+                    pending += sources[i]
+    return [
+        Loop(
+            address=code[head].address,
+            depth=sum(head in other for other in bodies.values()) - 1,
+            instructions=len(body),
+            innermost=len(body & bodies.keys()) == 1,
+            accesses=count_accesses(code[i] for i in body),
+        )
+        for head, body in bodies.items()
+    ]
+
+
+def measure(variant: Variant, arch: int, commit: str = WORKING_TREE) -> Report:
+    listing = disassemble(source_at(commit, variant.file), variant.name, arch)
+    usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|SHARED|LOCAL):(\d+)", listing)}
+    code = parse(listing)
+    return Report(
+        kernel=variant.name,
+        arch=arch,
+        commit=commit,
+        registers=usage["REG"],
+        local_bytes=usage["STACK"] + usage["LOCAL"],
+        shared_bytes=usage["SHARED"],
+        instructions=len(code),
+        accesses=count_accesses(code),
+        loops=find_loops(code),
+    )
+
+
+def describe(report: Report, all_loops: bool) -> str:
+    def listed(accesses: dict[str, int]) -> str:
+        return ", ".join(f"{count} x {kind}" for kind, count in accesses.items()) or "no accesses"
+
+    where = "the working tree" if report.commit == WORKING_TREE else report.commit
+    lines = [
+        f"{report.kernel} for sm_{report.arch}, from {where}",
+        f"  {report.registers} registers, {report.local_bytes} bytes local, "
+        f"{report.shared_bytes} bytes shared, {report.instructions} instructions",
+        f"  {listed(report.accesses)}",
+    ]
+    for loop in report.loops:
+        if all_loops or any(kind.endswith(" 128") for kind in loop.accesses):
+            lines.append(
+                f"  {'  ' * loop.depth}loop at {loop.address:#06x}: "
+                f"{loop.instructions} instructions; {listed(loop.accesses)}"
+            )
+    return "\n".join(lines)
+
+
+def _predecessors(code: Sequence[Instruction]) -> dict[int, list[int]]:
+    """What leads to each instruction that a converged warp can reach without a call."""
+    addresses = [instruction.address for instruction in code]
+
+    def successors(i: int) -> list[int]:
+        _, guarded, opcode, operands = code[i]
+        stem = opcode.partition(".")[0]
+        onward = [i + 1] if i + 1 < len(code) else []
+        if stem in ("EXIT", "RET"):
+            return onward if guarded else []
+        # A call that nothing returns from is how the compiler leaves some loops.
+        jumps = stem == "BRA" or (stem == "CALL" and guarded)
+        if not jumps or ".DIV" in opcode:
+            return onward
+        *conditions, address = operands.split(",")
+        target = bisect.bisect_left(addresses, int(address, 16))
+        return [target, *onward] if guarded or conditions else [target]
+
+    sources: dict[int, list[int]] = {0: []}
+    pending = [0]
+    while pending:
+        i = pending.pop()
+        for following in successors(i):
+            if following not in sources:
+                pending.append(following)
+            sources.setdefault(following, []).append(i)
+    return sources
+
+
+def _git(*words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["git", "-C", ROOT, *words], capture_output=True, text=True, check=False)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kernels", nargs="*", help="with or without a format (default: all)")
+    parser.add_argument("--arch", type=int, default=90, help="90 for sm_90, the default")
+    parser.add_argument(
+        "--commit",
+        action="append",
+        help="take the sources from this commit, or '.' for the working tree; may be repeated",
+    )
+    parser.add_argument("--all-loops", action="store_true", help="also without 128-bit accesses")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print every figure as JSON")
+    output.add_argument("--sass", action="store_true", help="print the machine code itself")
+    options = parser.parse_args(words)
+
+    known, commits = all_variants(), options.commit or [WORKING_TREE]
+    variants = [] if options.kernels else known
+    for name in options.kernels:
+        named = [v for v in known if name in (v.name, v.name.partition("<")[0])]
+        if not named:
+            stems = sorted({v.name.partition("<")[0] for v in known})
+            parser.error(f"no kernel is called {name}; pass one of {', '.join(stems)}")
+        variants += named
+    for commit in commits:
+        if commit != WORKING_TREE and _git("cat-file", "-e", f"{commit}^{{commit}}").returncode:
+            parser.error(f"git knows no commit {commit}")
+    if reason := why_no_tools():
+        parser.error(reason)
+
+    reports = []
+    for variant in variants:
+        for commit in commits:
+            source = source_at(commit, variant.file)
+            if not re.search(rf"\b{variant.name.partition('<')[0]}\(", source):
+                print(f"{variant.name} is not in {commit}", file=sys.stderr)
+            elif options.sass:
+                print(disassemble(source, variant.name, options.arch))
+            elif options.json:
+                reports.append(dataclasses.asdict(measure(variant, options.arch, commit)))
+            else:
+                print(describe(measure(variant, options.arch, commit), options.all_loops))
+    if options.json:
+        print(json.dumps(reports, indent=2))
+
+
+if __name__ == "__main__":
+    main()
