@@ -36,6 +36,16 @@ struct BFloat16 {
     return value != value ? u16(0x7fff) : u16(round_off(__float_as_uint(value), 16));
 #endif
   }
+
+  static __device__ __forceinline__ u32 narrow_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return narrow(low) | u32(narrow(high)) << 16;
+#endif
+  }
 };
 
 struct Float16 {
@@ -68,6 +78,16 @@ struct Float16 {
     if (exponent > 112) return u16(sign | lesser(round_off(size - (112u << 23), 13), 0x7c00u));
     if (exponent < 102) return u16(sign);
     return u16(sign | round_off((size & 0x7fffff) | 0x800000, 126 - exponent));
+#endif
+  }
+
+  static __device__ __forceinline__ u32 narrow_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return narrow(low) | u32(narrow(high)) << 16;
 #endif
   }
 };

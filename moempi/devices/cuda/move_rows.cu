@@ -3,39 +3,35 @@
 #include "teams.cuh"
 
 constexpr int MOVE_DEPTH = 4;
-constexpr int MAP_BATCH = 4;
 constexpr int PADDING_ROWS = 16;
 
-// Zeroes this piece of each row with a negative label, among PADDING_ROWS rows from `first`.
+// Zeroes this piece of each row with a negative label, among PADDING_ROWS rows from `start`.
 template <class V>
-__device__ __forceinline__ void zero_padding(Share share, const int* __restrict__ labels, i64 first,
-                                             void* out, i64 num_rows) {
-  u32 padding = 0;
-#pragma unroll
-  for (int n = 0; n < PADDING_ROWS; ++n) {
-    if (first + n < num_rows) padding |= u32(labels[first + n] < 0) << n;
-  }
+__device__ __forceinline__ void zero_padding(Share share, const int* __restrict__ labels, u32 start,
+                                             void* out, u32 num_rows) {
   const V zeros[MOVE_DEPTH] = {};
-  for (i64 row = first; padding; ++row, padding >>= 1) {
-    if (padding & 1) share.store(zeros, out, int(row));
+  const u32 end = lesser(start + PADDING_ROWS, num_rows);
+#pragma unroll 1
+  for (u32 first = start; first < end; first += blockDim.x) {
+    const u32 row = first + threadIdx.x;
+    u32 padding = team_ballot(row < end && labels[row] < 0);
+    while (padding) share.store(zeros, out, first + take_lowest(padding));
   }
 }
 
 // Loads this piece of a token when its first row turns up, and stores it to every row.
 template <class V>
 __device__ __forceinline__ void scatter_token(Share share, const void* __restrict__ source,
-                                              int token, RowMap map, void* __restrict__ out) {
+                                              u32 token, RowMap map, void* __restrict__ out) {
   V values[MOVE_DEPTH] = {};
   bool loaded = false;
-  for (int column = 0; column < map.topk; column += MAP_BATCH) {
-    int rows[MAP_BATCH];
-    if (!map.read(rows, column)) continue;
+#pragma unroll 1
+  for (u32 first = 0; first < map.topk; first += blockDim.x) {
+    u32 filled = map.filled(first);
+    if (!filled) continue;
     if (!loaded) share.load(values, source, token);
     loaded = true;
-#pragma unroll
-    for (int n = 0; n < MAP_BATCH; ++n) {
-      if (rows[n] >= 0) share.store(values, out, rows[n]);
-    }
+    while (filled) share.store(values, out, map.take(first, filled));
   }
 }
 
@@ -59,12 +55,12 @@ __global__ void __launch_bounds__(ROW_THREADS, 8)
     with_width<1>(is_token ? token_width : scale_width, [&](auto width) {
       using V = Bytes<decltype(width)::bytes>;
       if (job < padding_jobs) {
-        zero_padding<V>(share, labels, job * PADDING_ROWS, out, num_rows);
+        zero_padding<V>(share, labels, u32(job) * PADDING_ROWS, out, u32(num_rows));
         return;
       }
       const i64 i = job - padding_jobs, token = index ? index[i] : i;
-      const RowMap map{rows + i * topk, int(topk), u32(num_rows)};
-      if (within(token, num_sources)) scatter_token<V>(share, source, int(token), map, out);
+      const RowMap map(rows, topk, i, num_rows);
+      if (within(token, num_sources)) scatter_token<V>(share, source, u32(token), map, out);
     });
   }
 }
@@ -76,10 +72,12 @@ __global__ void __launch_bounds__(ROW_THREADS)
   for (i64 team = first_team(); team < num_rows * pieces; team += team_stride()) {
     const i64 row = team / pieces, from = index[row];
     const Share share(row_length, span, team - row * pieces);
+    Share wanted = share;
+    if (!within(from, num_sources)) wanted.reach = 0;
     with_width<1>(vector_width, [&](auto width) {
       Bytes<decltype(width)::bytes> values[MOVE_DEPTH] = {};
-      share.load(values, source, within(from, num_sources) ? int(from) : -1);
-      share.store(values, out, int(row));
+      wanted.load(values, source, u32(from));
+      share.store(values, out, u32(row));
     });
   }
 }

@@ -28,8 +28,6 @@ struct alignas(BYTES) Packed<Format, BYTES, true> {
 
   __device__ __forceinline__ void set(const float (&wide)[size]) {
 #pragma unroll
-    for (int i = 0; i < size; i += 2) {
-      pairs[i / 2] = Format::narrow(wide[i]) | u32(Format::narrow(wide[i + 1])) << 16;
-    }
+    for (int i = 0; i < size; i += 2) pairs[i / 2] = Format::narrow_pair(wide[i], wide[i + 1]);
   }
 };

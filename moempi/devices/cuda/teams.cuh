@@ -9,6 +9,20 @@ constexpr int ROW_THREADS = 128;
 __device__ __forceinline__ i64 first_team() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
 __device__ __forceinline__ i64 team_stride() { return i64(gridDim.x) * blockDim.y; }
 
+// Bit j says whether `vote` holds in the team's thread j. The whole team must call it.
+__device__ __forceinline__ u32 team_ballot(bool vote) {
+  if (blockDim.x == WARP) return __ballot_sync(ALL_LANES, vote);
+  const u32 first = threadIdx.y * blockDim.x % WARP, team = (1u << blockDim.x) - 1;
+  return __ballot_sync(team << first, vote) >> first & team;
+}
+
+// Clears the lowest set bit, and returns its place.
+__device__ __forceinline__ int take_lowest(u32& bits) {
+  const int place = __ffs(bits) - 1;
+  bits &= bits - 1;
+  return place;
+}
+
 // One thread's vectors in a piece, in any row of the same length.
 struct Share {
   i64 row_length, first;
@@ -22,19 +36,18 @@ struct Share {
   // A team of less than a warp has rows so short that a thread gets one vector at most.
   __device__ __forceinline__ bool has(int n) const { return n * WARP < reach; }
 
-  // A negative row loads nothing.
   template <class V, int DEPTH>
-  __device__ __forceinline__ void load(V (&values)[DEPTH], const void* rows, int row) const {
-    const i64 offset = first + u32(row) * u64(row_length);
+  __device__ __forceinline__ void load(V (&values)[DEPTH], const void* rows, u32 row) const {
+    const u64 offset = first + row * u64(row_length);
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
-      if (row >= 0 && has(n)) values[n] = (static_cast<const V*>(rows) + offset)[n * WARP];
+      if (has(n)) values[n] = (static_cast<const V*>(rows) + offset)[n * WARP];
     }
   }
 
   template <class V, int DEPTH>
-  __device__ __forceinline__ void store(const V (&values)[DEPTH], void* rows, int row) const {
-    const i64 offset = first + u32(row) * u64(row_length);
+  __device__ __forceinline__ void store(const V (&values)[DEPTH], void* rows, u32 row) const {
+    const u64 offset = first + row * u64(row_length);
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
       if (has(n)) (static_cast<V*>(rows) + offset)[n * WARP] = values[n];
@@ -42,22 +55,25 @@ struct Share {
   }
 };
 
-// One token's row numbers.
+// One token's row numbers. A team reads them in rounds, in which each thread tests one column, so
+// an empty slot costs nothing more.
 struct RowMap {
   const int* __restrict__ columns;
-  int topk;
-  u32 num_rows;
+  u32 topk, num_rows, first_row;
 
-  // Reads N columns at once, as -1 where there is no row, and says whether there was any.
-  template <int N>
-  __device__ __forceinline__ bool read(int (&rows)[N], int first) const {
-    bool any = false;
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-      const int row = first + n < topk ? columns[first + n] : -1;
-      rows[n] = u32(row) < num_rows ? row : -1;
-      any |= rows[n] >= 0;
-    }
-    return any;
+  // The rows that count are the `num_rows` from `first_row`.
+  __device__ __forceinline__ RowMap(const int* map, u32 topk, u32 token, u32 num_rows,
+                                    u32 first_row = 0)
+      : columns(map + u64(token) * topk), topk(topk), num_rows(num_rows), first_row(first_row) {}
+
+  // Bit j says whether column `first + j` names a row. The whole team must call it.
+  __device__ __forceinline__ u32 filled(u32 first) const {
+    const u32 column = first + threadIdx.x;
+    return team_ballot(column < topk && columns[column] - first_row < num_rows);
+  }
+
+  // The leftmost row that is left in `bits`, which `filled(first)` returned.
+  __device__ __forceinline__ u32 take(u32 first, u32& bits) const {
+    return columns[first + take_lowest(bits)];
   }
 };
