@@ -36,6 +36,7 @@ class CudaDevice(CudaBase):
     scatter_rows = _rows.scatter_rows
     gather_rows = _rows.gather_rows
     reduce_rows = _rows.reduce_rows
+    reduce_twice = _rows.reduce_twice
     scatter_gradient = _rows.scatter_gradient
 
     def topk_gate(

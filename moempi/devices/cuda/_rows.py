@@ -19,6 +19,7 @@ BUSY_TEAMS = 2048
 _SCATTER_ROWS = declare("move_rows.cu", "scatter_rows")
 _GATHER_ROWS = declare("move_rows.cu", "gather_rows")
 _REDUCE_ROWS = declare_formats("reduce_rows.cu", "reduce_rows")
+_REDUCE_TWICE = declare_formats("reduce_rows.cu", "reduce_twice")
 _SCATTER_GRADIENT = declare_formats("scatter_gradient.cu", "scatter_gradient")
 
 
@@ -91,6 +92,28 @@ def reduce_rows(
     blocks = blocks_for(len(out) * pieces, teams.block[1])
     arguments = (*tiling, len(source), rows, *rows.shape, weights)
     device.launch(_REDUCE_ROWS[source.dtype], blocks, teams.block, *arguments)
+
+
+def reduce_twice(
+    device: CudaBase,
+    source: DeviceArray,
+    rows: DeviceArray,
+    weights: DeviceArray | None,
+    partials: DeviceArray,
+    span: slice,
+    index: DeviceArray,
+    out: DeviceArray,
+) -> None:
+    length, width = _vectors(source, partials, out)
+    teams = form_teams(len(out), length, REDUCE_DEPTH)
+    pieces = teams.pieces(length)
+    arguments = (
+        *(source, out, length, width, teams.span, pieces),
+        *(len(source), rows, len(rows), rows.shape[1], weights),
+        *(partials, len(partials), span.start, index, len(index), index.shape[1]),
+    )
+    blocks = blocks_for(len(out) * pieces, teams.block[1])
+    device.launch(_REDUCE_TWICE[source.dtype], blocks, teams.block, *arguments)
 
 
 def scatter_gradient(
