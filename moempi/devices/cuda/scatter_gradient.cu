@@ -8,34 +8,47 @@
 
 constexpr int GRADIENT_DEPTH = 4;
 
-// Writes `weight * gradient` to `out`, and adds `gradient * y` to this thread's accumulators.
-template <class V, class Wide>
+// For DEPTH vectors, one team apart: writes `weight * gradient` to `out`, and adds `gradient * y`
+// to this thread's accumulators.
+template <int DEPTH, class V, class Wide>
 __device__ __forceinline__ void scale_and_dot(const V* __restrict__ gradient,
                                               const V* __restrict__ y, V* __restrict__ out,
-                                              i64 row_length, Wide weight, Wide (&sums)[V::size]) {
+                                              Wide weight, Wide (&sums)[V::size]) {
   constexpr int TEAM = WARP / V::size;
-  for (i64 first = threadIdx.x; first < row_length; first += GRADIENT_DEPTH * TEAM) {
-    V gs[GRADIENT_DEPTH] = {}, ys[GRADIENT_DEPTH] = {};  // Past the row's end they add +0.
+  V gs[DEPTH], ys[DEPTH];
 #pragma unroll
-    for (int n = 0; n < GRADIENT_DEPTH; ++n) {
-      if (first + n * TEAM < row_length) {
-        gs[n] = gradient[first + n * TEAM];
-        ys[n] = y[first + n * TEAM];
-      }
-    }
-#pragma unroll
-    for (int n = 0; n < GRADIENT_DEPTH; ++n) {
-      Wide scaled[V::size];
-#pragma unroll
-      for (int i = 0; i < V::size; ++i) {
-        sums[i] += gs[n].get(i) * ys[n].get(i);
-        scaled[i] = weight * gs[n].get(i);
-      }
-      V rounded;
-      rounded.set(scaled);
-      if (first + n * TEAM < row_length) out[first + n * TEAM] = rounded;
-    }
+  for (int n = 0; n < DEPTH; ++n) {
+    gs[n] = gradient[n * TEAM];
+    ys[n] = y[n * TEAM];
   }
+#pragma unroll
+  for (int n = 0; n < DEPTH; ++n) {
+    Wide scaled[V::size];
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) {
+      sums[i] += gs[n].get(i) * ys[n].get(i);
+      scaled[i] = weight * gs[n].get(i);
+    }
+    V rounded;
+    rounded.set(scaled);
+    out[n * TEAM] = rounded;
+  }
+}
+
+// The same for this thread's part of a row: whole batches with no test inside, then the rest.
+template <class V, class Wide>
+__device__ __forceinline__ void scale_and_dot_row(const V* __restrict__ gradient,
+                                                  const V* __restrict__ y, V* __restrict__ out,
+                                                  i64 row_length, Wide weight,
+                                                  Wide (&sums)[V::size]) {
+  constexpr int TEAM = WARP / V::size;
+  i64 i = threadIdx.x;
+#pragma unroll 1
+  for (; i + (GRADIENT_DEPTH - 1) * TEAM < row_length; i += GRADIENT_DEPTH * TEAM) {
+    scale_and_dot<GRADIENT_DEPTH>(gradient + i, y + i, out + i, weight, sums);
+  }
+#pragma unroll 1
+  for (; i < row_length; i += TEAM) scale_and_dot<1>(gradient + i, y + i, out + i, weight, sums);
 }
 
 // The sum of a team's accumulators, in its first thread. The whole warp must call it.
@@ -80,9 +93,9 @@ __global__ void __launch_bounds__(ROW_THREADS, 6)
       const bool filled = within(row, num_rows) && within(from, num_sources);
       typename Format::Wide sums[V::size] = {};
       if (filled) {
-        scale_and_dot(static_cast<const V*>(source) + from * row_length,
-                      static_cast<const V*>(y) + row * row_length,
-                      static_cast<V*>(out) + row * row_length, row_length, weights[row], sums);
+        scale_and_dot_row(static_cast<const V*>(source) + from * row_length,
+                          static_cast<const V*>(y) + row * row_length,
+                          static_cast<V*>(out) + row * row_length, row_length, weights[row], sums);
       }
       const auto dot = fold(sums);
       if (filled && threadIdx.x == 0) dots[row] = dot;
