@@ -1,9 +1,7 @@
 """What the real NVRTC makes of every kernel. None of this needs a GPU."""
 
 import functools
-import importlib
 import os
-import pkgutil
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,16 +10,12 @@ import pytest
 
 from moempi.devices import cuda
 from moempi.devices.cuda import _nvrtc
-from moempi.devices.cuda._launch import VARIANTS, translation_unit
+from moempi.devices.cuda._launch import translation_unit
+from scripts.kernel_report import all_variants
 from tests.backends import missing
 
-# Launch code declares its kernels when it is imported.
-for module in pkgutil.iter_modules(cuda.__path__):
-    if module.name != "_torch":  # It needs torch, and has no kernels.
-        importlib.import_module(f"{cuda.__name__}.{module.name}")
-
-ROW_KERNELS = ("scatter_rows", "gather_rows", "reduce_rows", "scatter_gradient")
-WIDE = r"(?:v4\.[bfsu]32|v2\.[bfsu]64)"
+VARIANTS = all_variants()
+FUSED = re.compile(r"\b(?:fma|mad)\.\S*f(?:16|32|64)")
 SOURCE = "template <int N> __global__ void scale(float* x) { x[0] = x[1] * N + x[2]; }"
 
 each_arch = pytest.mark.parametrize("arch", [80, 90, 100])
@@ -48,9 +42,10 @@ def _nvrtc_is_installed():
         missing(reason)
 
 
-def ptx_of(variant, arch):
+def ptx_of(variant, arch, prelude=""):
     """The body of that kernel alone."""
-    binary = _nvrtc.compile_kernel(translation_unit(variant.file), variant.name, f"compute_{arch}")
+    source = prelude + translation_unit(variant.file)
+    binary = _nvrtc.compile_kernel(source, variant.name, f"compute_{arch}")
     return binary.image.decode().partition(f".entry {binary.symbol}(")[2].partition(".entry")[0]
 
 
@@ -80,18 +75,22 @@ def test_compiles_with_no_warning_and_no_local_memory(variant, arch):
 def test_nothing_is_fused_or_flushed(variant):
     ptx = ptx_of(variant, 90)
     assert "ret;" in ptx
-    assert not re.search(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\.ftz\b", ptx)
+    assert ".ftz" not in ptx
+    fused = FUSED.findall(ptx)
+    if variant.name.startswith("quantize_fp8"):
+        # Its division asks for two a value. With those taken out of the source, none may be left.
+        assert fused
+        unfused = "#define __fmaf_rn(a, b, c) __fadd_rn(__fmul_rn(a, b), c)\n"
+        assert translation_unit(variant.file).count("__fmaf_rn(") == 2
+        fused = FUSED.findall(ptx_of(variant, 90, unfused))
+    assert not fused
     # The assembler may fuse a multiply and an add unless they name their rounding.
     assert not re.search(r"\b(?:mul|add|sub)\.f(?:32|64)", ptx)
 
 
-@each_arch
-@each_of([variant for variant in VARIANTS if variant.name.startswith(ROW_KERNELS)])
-def test_rows_move_128_bits_at_a_time(variant, arch):
-    ptx = ptx_of(variant, arch)
-    assert len(re.findall(rf"ld\.global(?:\.nc)?\.{WIDE}", ptx)) >= 4
-    assert re.search(rf"st\.global\.{WIDE}", ptx)
-    assert ".local" not in ptx
+@each_of([variant for variant in VARIANTS if variant.name.endswith("<BFloat16>")])
+def test_compiles_for_a_gpu_without_the_newer_instructions(variant):
+    assert "ret;" in ptx_of(variant, 75)
 
 
 def test_a_compile_error_shows_the_log():

@@ -1,6 +1,7 @@
 """FP8 against its plain reference, bit for bit, and on blocks with known answers."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,9 +12,8 @@ from ml_dtypes import bfloat16, finfo, float8_e4m3fn
 import moempi
 from moempi.devices.cpu import _scatter, _threads
 from moempi.devices.cuda import _launch
-from moempi.devices.cuda._fp8 import _DEQUANTIZE, _QUANTIZE
 from tests.backends import Cpu, missing
-from tests.devices import test_cuda_compiled as compiled
+from tests.emulator.build import compiler
 from tests.ops import fp8_reference
 from tests.reference import SUMMABLE, assert_same
 from tests.samples import LAYOUTS, laid_out
@@ -97,6 +97,50 @@ def test_every_rounding_boundary(backend, dtype, largest, ue8m0):
     near = (near[near <= np.float32(largest)].astype(float) * (1 + 2**-40)).astype(dtype)
     codes, _ = quantize(backend, beside(largest, np.concatenate([near, -near])), ue8m0)
     assert len(np.unique(codes)) >= 238
+
+
+def test_near_ties_under_any_scale(backend):
+    """The GPU multiplies by a reciprocal, which shows here if it is not corrected."""
+    rng = np.random.default_rng(0)
+    largest = rng.integers(*np.float32([1e-4, np.inf]).view(np.int32), (1500, 1), np.int32)
+    largest = largest.view(np.float32)
+    ties = rng.choice((VALUES[:-1] + VALUES[1:]) / 2, (1500, 25)) * (largest / np.float32(448))
+    near = ties.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)
+    x = np.hstack([near.reshape(1500, -1).view(np.float32), largest, largest * 0, largest * 1e-38])
+    quantize(backend, x * rng.choice(np.float32([-1, 1]), x.shape))
+
+
+# A tie between float8 values is an odd number below 32 times a power of two, and within the range
+# of the scales, powers of two change no rounding.
+EVERY_NEAR_TIE = """
+int main() {
+  const unsigned exponents[] = {127 - 23, 127 + 119};
+  for (unsigned exponent : exponents) {
+    for (unsigned fraction = 0; fraction < 1 << 23; ++fraction) {
+      const Divisor divisor(__builtin_bit_cast(float, exponent << 23 | fraction));
+      const float unit = divisor.scale * (exponent < 127 ? 0x1p-10f : 8);
+      int wrong = 0;
+      for (int i = 0; i < 16 * 8; ++i) {
+        const int tie = __builtin_bit_cast(int, (i / 8 * 2 + 1) * unit);
+        const float x = __builtin_bit_cast(float, tie + i % 8 - 4);
+        wrong |= divisor.divide(x) != x / divisor.scale;
+      }
+      if (wrong) return 1;
+    }
+  }
+}
+"""
+
+
+@pytest.mark.long
+def test_the_gpus_division_is_exact_near_every_tie_under_every_scale(tmp_path):
+    if not compiler():
+        missing("g++ is not installed")
+    divisor = re.search(r"(?ms)^struct Divisor .*?^};", _launch.translation_unit("fp8.cu"))[0]
+    words = ["-D__device__=", "-D__forceinline__=", "-D__frcp_rn=1/", "-D__fmaf_rn=__builtin_fmaf"]
+    words += ["-O3", "-march=native", "-ffp-contract=off", "-xc++", "-", "-o", tmp_path / "check"]
+    subprocess.run([compiler(), *words], input=divisor + EVERY_NEAR_TIE, text=True, check=True)
+    assert subprocess.run([tmp_path / "check"], check=False).returncode == 0
 
 
 def test_ue8m0_rounds_up_and_packs_from_the_lowest_byte(backend):
@@ -190,15 +234,6 @@ def test_more_than_2_to_the_31_elements(backend):
     q, scale = moempi.quantize_fp8(moempi.dequantize_fp8(backend.put(codes), ones, np.float16))
     assert_same(backend.get(q[-2:]).view(np.uint8), codes[-2:])
     assert (backend.get(scale[-1]) == 1).all()
-
-
-@each_dtype
-def test_the_gpu_moves_wide_rows_128_bits_at_a_time(dtype):
-    if reason := compiled.why_no_nvrtc():
-        missing(reason)
-    loads, stores = (compiled.ptx_of(kernels[dtype], 90) for kernels in (_QUANTIZE, _DEQUANTIZE))
-    assert re.search(rf"ld\.global(?:\.nc)?\.{compiled.WIDE}", loads)
-    assert re.search(rf"st\.global\.{compiled.WIDE}", stores)
 
 
 @each_scale

@@ -12,7 +12,7 @@ constexpr u32 MAGNITUDE = 0x7fffffff;
 constexpr u32 INFINITE_BITS = 0x7f800000;
 constexpr u32 NAN_BITS = 0x7fc00000;
 
-// float8_e4m3fn, in integer code, which every architecture runs alike.
+// float8_e4m3fn. From sm_89 on, one instruction converts a pair, whose first code is its low byte.
 struct Float8 {
   static constexpr u32 nan = 0x7f;
   static constexpr u32 rebias = (127 - 7) << 23;
@@ -30,6 +30,54 @@ struct Float8 {
     const u32 tiny = __float_as_uint(__uint_as_float(size) + 0x1p14f) & 0xff;
     const u32 code = size < rebias + (1 << 23) ? tiny : round_off(size - rebias, 20);
     return code | (__float_as_uint(value) >> 24 & 0x80);
+  }
+
+  static __device__ __forceinline__ void widen_pair(u16 pair, float& low, float& high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    low = Float16::widen(u16(halves));
+    high = Float16::widen(u16(halves >> 16));
+#else
+    low = widen(pair);
+    high = widen(pair >> 8);
+#endif
+  }
+
+  static __device__ __forceinline__ u16 narrow_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return u16(narrow(low) | narrow(high) << 8);
+#endif
+  }
+};
+
+// The bits of the greater magnitude, or of a NaN if either is one. `largest` has no sign.
+__device__ __forceinline__ u32 greater_magnitude(u32 largest, float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(__uint_as_float(largest)), "f"(fabsf(value)));
+  return __float_as_uint(result);
+#else
+  return max(largest, __float_as_uint(value) & MAGNITUDE);
+#endif
+}
+
+// Divides by a block's scale in three instructions: a product with the reciprocal, corrected by its
+// remainder. The quotient rounds to the same float8 as a true division's, as the exhaustive test
+// in tests/ops/test_fp8.py shows, and with the signs placed as here a zero keeps its own.
+struct Divisor {
+  float scale, reciprocal;
+
+  __device__ __forceinline__ Divisor(float scale) : scale(scale), reciprocal(__frcp_rn(scale)) {}
+
+  __device__ __forceinline__ float divide(float x) const {
+    const float estimate = x * reciprocal;
+    const float excess = __fmaf_rn(scale, estimate, -x);
+    return __fmaf_rn(excess, -reciprocal, estimate);
   }
 };
 
@@ -78,6 +126,7 @@ __device__ __forceinline__ void for_each_span(i64 num_rows, i64 width, i64 vecto
   with_width<sizeof(typename Format::Stored)>(vector_width, [&](auto bytes) {
     using V = Packed<Format, decltype(bytes)::bytes>;
     const i64 spans_a_row = (width + SPAN - 1) / SPAN, spans = num_rows * spans_a_row;
+#pragma unroll 1
     for (i64 span = first_item() / WARP; span < spans; span += item_stride() / WARP) {
       body(Part<V>(span, spans_a_row, width), span);
     }
@@ -100,9 +149,7 @@ __device__ __forceinline__ void quantize_part(Part<V> part, i64 span, const void
 #pragma unroll
   for (int n = 0; n < Part<V>::depth; ++n) {
 #pragma unroll
-    for (int i = 0; i < V::size; ++i) {
-      largest = max(largest, __float_as_uint(float(values[n].get(i))) & MAGNITUDE);
-    }
+    for (int i = 0; i < V::size; ++i) largest = greater_magnitude(largest, float(values[n].get(i)));
   }
 #pragma unroll
   for (int n = BLOCK_LANES / 2; n; n /= 2) {
@@ -114,14 +161,17 @@ __device__ __forceinline__ void quantize_part(Part<V> part, i64 span, const void
   if (!finite) scale = NAN_BITS;
 
   // No quotient exceeds 448 by more than a float's last place, so none needs clamping.
+  const Divisor divisor(__uint_as_float(scale));
 #pragma unroll
   for (int n = 0; n < Part<V>::depth; ++n) {
     Code codes = 0;
 #pragma unroll
-    for (int i = 0; i < V::size; ++i) {
-      const float quotient = float(values[n].get(i)) / __uint_as_float(scale);
-      codes |= Code(Code(finite ? Float8::narrow(quotient) : Float8::nan) << 8 * i);
+    for (int i = 0; i < V::size; i += 2) {
+      const float low = divisor.divide(float(values[n].get(i)));
+      const float high = V::size > 1 ? divisor.divide(float(values[n].get(i + 1))) : 0;
+      codes |= Code(Code(Float8::narrow_pair(low, high)) << 8 * i);
     }
+    if (!finite) codes = Code(Float8::nan * 0x0101010101010101ull);
     if (part.has(n)) static_cast<Code*>(q)[part.vector(n)] = codes;
   }
 
@@ -160,8 +210,11 @@ __device__ __forceinline__ void dequantize_part(Part<V> part, i64 span, void* __
   for (int n = 0; n < Part<V>::depth; ++n) {
     Wide products[V::size];
 #pragma unroll
-    for (int i = 0; i < V::size; ++i) {
-      products[i] = Wide(Float8::widen(u32(codes[n] >> 8 * i))) * Wide(__uint_as_float(scale));
+    for (int i = 0; i < V::size; i += 2) {
+      float low, high;
+      Float8::widen_pair(u16(codes[n] >> 8 * i), low, high);
+      products[i] = Wide(low) * Wide(__uint_as_float(scale));
+      if constexpr (V::size > 1) products[i + 1] = Wide(high) * Wide(__uint_as_float(scale));
     }
     V rounded;
     rounded.set(products);
