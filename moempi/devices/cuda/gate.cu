@@ -1,13 +1,12 @@
-// The top-k gate. A warp owns a token. For softmax's sum, lane j owns the columns c with
-// c % 32 == j, and shuffles add the lanes up by one fixed tree. For the choice, a team of lanes
-// owns a group of experts, and each lane lists its experts' keys in memory that no other touches.
-// Then the lanes offer their best, k times over. Key and id order the experts totally, so it does
-// not matter who offers what. A NaN key loses every comparison and marks what may not be chosen.
-#include "floats.cuh"
+// The top-k gate. A warp owns a token, and lists its logits in shared memory. For softmax's sum,
+// lane j owns the columns c with c % 32 == j, and shuffles add the lanes up by one fixed tree. A
+// team of lanes rates each group by its two best keys, which have no order. Groups and then experts
+// are chosen as ranking.cuh describes: key and id order them totally, so there is one result.
+#include "packed.cuh"
+#include "ranking.cuh"
 
 constexpr int GATE_WARPS = 4;
-constexpr int SHARED_LIST = 34;  // A lane's list lies in shared memory if it is no longer.
-constexpr int NOBODY = 0x7fffffff;
+constexpr int SHARED_LIST = 1088;  // A warp's list lies in shared memory if it is no longer.
 
 // The constants of `gate_exp`, which cpu/_simd_math.py mirrors.
 template <class T>
@@ -54,15 +53,6 @@ __device__ __forceinline__ T gate_exp(T x) {
   return x < Real<T>::floor ? T(0) : Real<T>::scaled(series(r), shifted);
 }
 
-__device__ __forceinline__ float lowest() { return __uint_as_float(0xff800000); }
-__device__ __forceinline__ float barred() { return __uint_as_float(0x7fc00000); }
-
-// The greater of two numbers, and `b` if `a` is NaN.
-template <class T>
-__device__ __forceinline__ T greater(T a, T b) {
-  return a > b ? a : b;
-}
-
 template <class T>
 __device__ __forceinline__ T warp_total(T sum) {
 #pragma unroll
@@ -70,198 +60,176 @@ __device__ __forceinline__ T warp_total(T sum) {
   return sum;
 }
 
-// One token's logits, and the function that scores them. A whole warp constructs it.
-template <class Format>
-struct Token {
-  using T = typename Format::Wide;
-  const typename Format::Stored* __restrict__ row;
-  bool sigmoid;
-  T peak = lowest(), total = 0;
+template <class Format, class T = typename Format::Wide>
+__device__ __forceinline__ T load_logit(const typename Format::Stored* row, int expert) {
+  return no_nan(Format::widen(row[expert]));
+}
 
-  __device__ __forceinline__ Token(const typename Format::Stored* row, int width, bool sigmoid)
-      : row(row), sigmoid(sigmoid) {
-    if (sigmoid) return;
-    for (int c = threadIdx.x; c < width; c += WARP) peak = greater(logit(c), peak);
+// Widens a token's logits into `keys`, and returns the greatest that this lane saw.
+template <class V, class T>
+__device__ __forceinline__ T list_logits(const V* __restrict__ row, int num_experts, T* keys) {
+  constexpr int RUN = V::size * sizeof(T) < 16 ? V::size : 16 / sizeof(T);
+  T peak = lowest();
+#pragma unroll 1
+  for (int v = threadIdx.x; v < num_experts / V::size; v += WARP) {
+    const V logits = row[v];
 #pragma unroll
-    for (int n = WARP / 2; n; n /= 2) peak = greater(__shfl_xor_sync(ALL_LANES, peak, n), peak);
-    for (int c = threadIdx.x; c < width; c += WARP) total += below_peak(logit(c));
+    for (int first = 0; first < V::size; first += RUN) {
+      Vector<T, RUN> run;
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        run.at[i] = no_nan(logits.get(first + i));
+        peak = max(run.at[i], peak);
+      }
+      *reinterpret_cast<Vector<T, RUN>*>(keys + v * V::size + first) = run;
+    }
+  }
+  return peak;
+}
+
+// The function that scores one token's logits. A whole warp constructs it.
+template <class T>
+struct Scorer {
+  bool sigmoid;
+  T peak, total = 0;
+
+  __device__ __forceinline__ Scorer(const T* logits, int num_experts, T lane_peak, bool sigmoid)
+      : sigmoid(sigmoid), peak(lane_peak) {
+    if (sigmoid) return;
+#pragma unroll
+    for (int n = WARP / 2; n; n /= 2) peak = max(__shfl_xor_sync(ALL_LANES, peak, n), peak);
+#pragma unroll 1
+    for (int c = threadIdx.x; c < num_experts; c += WARP) total += gate_exp(below_peak(logits[c]));
     total = warp_total(total);
   }
 
-  __device__ __forceinline__ T logit(int expert) const {
-    return greater<T>(Format::widen(row[expert]), lowest());
-  }
+  // x - peak, which is 0 at an infinite peak too.
+  __device__ __forceinline__ T below_peak(T x) const { return x == peak ? 0 : x - peak; }
 
-  // exp(x - peak), which is 1 at an infinite peak too.
-  __device__ __forceinline__ T below_peak(T x) const {
-    return gate_exp<T>(x == peak ? 0 : x - peak);
-  }
-
-  __device__ __forceinline__ T score(T x) const {
-    const T term = sigmoid ? gate_exp(x > 0 ? -x : x) : below_peak(x);
+  __device__ __forceinline__ T operator()(T x) const {
+    const T term = gate_exp(sigmoid ? (x > 0 ? -x : x) : below_peak(x));
     return (sigmoid && x > 0 ? 1 : term) / (sigmoid ? term + 1 : total);
   }
 };
 
-// An expert or a group on offer. Only groups have tiebreaks.
-template <class T, bool GROUP>
-struct Offer {
-  T key = lowest(), tiebreak = lowest();
-  int id = NOBODY;
-  int entry = 0;  // Where the lane that made the offer lists it.
+// How a warp shares out the groups of experts. A team of lanes takes one group at a time.
+struct Groups {
+  int count, size;
+  int team, stride;  // Lanes in a team, and teams in the warp.
+  int first, rank;   // This team's first group, and this lane's place in the team.
+  int rotation;      // Teams start at different members, and so in different banks.
 
-  __device__ __forceinline__ void consider(Offer other) {
-    const bool on_key = other.key != key, on_tiebreak = GROUP && other.tiebreak != tiebreak;
-    if (on_key ? other.key > key : on_tiebreak ? other.tiebreak > tiebreak : other.id < id) {
-      *this = other;
-    }
+  __device__ __forceinline__ Groups(int num_experts, int count)
+      : count(count), size(num_experts / count) {
+    const int stride_bits = min(32 - __clz(count - 1), 5);
+    team = WARP >> stride_bits;
+    stride = 1 << stride_bits;
+    first = threadIdx.x >> (5 - stride_bits);
+    rank = threadIdx.x & (team - 1);
+    rotation = size % WARP ? 0 : threadIdx.x - rank;
   }
 
-  // The id of the best offer in the warp.
-  __device__ __forceinline__ int winner() const {
-    Offer best = *this;
-#pragma unroll
-    for (int n = WARP / 2; n; n /= 2) {
-      best.consider({__shfl_xor_sync(ALL_LANES, best.key, n),
-                     GROUP ? __shfl_xor_sync(ALL_LANES, best.tiebreak, n) : T(0),
-                     __shfl_xor_sync(ALL_LANES, best.id, n)});
+  // Calls `body(expert)` for this lane's members of a group.
+  template <class Body>
+  __device__ __forceinline__ void for_members(int group, Body body) const {
+#pragma unroll 1
+    for (int turn = rank + rotation; turn < size + rotation; turn += team) {
+      body(group * size + (turn < size ? turn : turn - size));
     }
-    return best.id;
   }
 };
 
-// One lane's list. Its team takes a group in each of `rounds`, and the lane a member of that in
-// each of `steps`. A round's entries are the keys, then the group's merit and its tiebreak.
+// Bars the experts outside the `count` best groups. The list has room for their merits and
+// tiebreaks after the keys.
 template <class T>
-struct List {
-  T* entries;
-  int num_groups, group_size, team, rounds, steps;
-
-  __device__ __forceinline__ T& operator[](int entry) const { return entries[entry * WARP]; }
-  __device__ __forceinline__ int key_entry(int round, int step) const {
-    return round * (steps + 2) + step;
-  }
-  __device__ __forceinline__ int merit_entry(int round) const { return key_entry(round, steps); }
-
-  // There is more than one round only for teams of one lane.
-  __device__ __forceinline__ int group(int round) const {
-    return round * WARP + (threadIdx.x >> (__ffs(team) - 1));
-  }
-  __device__ __forceinline__ int member(int step) const {
-    return step * team + (threadIdx.x & (team - 1));
-  }
-
-  // Keys are the logits, or with a bias the biased scores. Also writes `scores`, if there are any.
-  template <class Token>
-  __device__ __forceinline__ void fill(const Token& token, const T* bias, T* scores) const {
-    for (int round = 0; round < rounds; ++round) {
-      for (int step = 0; step < steps; ++step) {
-        T key = barred();
-        if (group(round) < num_groups && member(step) < group_size) {
-          const int expert = group(round) * group_size + member(step);
-          key = token.logit(expert);
-          if (bias || scores) {
-            const T score = token.score(key);
-            if (scores) scores[expert] = score;
-            if (bias) key = greater<T>(score + bias[expert], lowest());
-          }
-        }
-        (*this)[key_entry(round, step)] = key;
-      }
+__device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, Scorer<T> score,
+                                            bool biased) {
+  T* const merits = keys + groups.count * groups.size;
+  T* const tiebreaks = merits + groups.count;
+  // All teams go round together, for the sake of the shuffles.
+#pragma unroll 1
+  for (int group = groups.first; group - groups.first < groups.count; group += groups.stride) {
+    T best = lowest(), second = lowest();
+    const auto take = [&](T key) {
+      second = max(second, min(key, best));
+      best = max(key, best);
+    };
+    if (group < groups.count) groups.for_members(group, [&](int expert) { take(keys[expert]); });
+#pragma unroll 1
+    for (int n = groups.team / 2; n; n /= 2) {
+      second = max(second, __shfl_xor_sync(ALL_LANES, second, n));
+      take(__shfl_xor_sync(ALL_LANES, best, n));
+    }
+    if (group < groups.count && groups.rank == 0) {
+      merits[group] = no_nan(biased ? best + second : score(best) + score(second));
+      tiebreaks[group] = biased ? 0 : best;
     }
   }
-
-  template <class Token>
-  __device__ __forceinline__ void rate_groups(const Token& token, bool biased) const {
-    for (int round = 0; round < rounds; ++round) {
-      T best = lowest(), second = lowest();
-      const auto take = [&](T key) {
-        second = key > best ? best : greater(key, second);
-        best = greater(key, best);
-      };
-      for (int step = 0; step < steps; ++step) take((*this)[key_entry(round, step)]);
-      for (int n = team / 2; n; n /= 2) {
-        const T their_best = __shfl_xor_sync(ALL_LANES, best, n);
-        const T their_second = __shfl_xor_sync(ALL_LANES, second, n);
-        take(their_best);
-        take(their_second);
-      }
-      const T merit = biased ? best + second : token.score(best) + token.score(second);
-      const int entry = merit_entry(round);
-      (*this)[entry] = group(round) < num_groups ? greater<T>(merit, lowest()) : barred();
-      (*this)[entry + 1] = biased ? 0 : best;
-    }
+  __syncwarp();
+  take_best(Candidates<T, true>{merits, tiebreaks, groups.count}, count, [](int, int) {});
+#pragma unroll 1
+  for (int group = groups.first; group < groups.count; group += groups.stride) {
+    if (isnan(merits[group])) continue;
+    groups.for_members(group, [&](int expert) { keys[expert] = barred(); });
   }
+  __syncwarp();
+}
 
-  // Bars the experts outside the `count` best groups.
-  __device__ __forceinline__ void keep_groups(int count) const {
-    for (int taken = 0; taken < count; ++taken) {
-      Offer<T, true> mine;
-      for (int round = 0; round < rounds; ++round) {
-        const int entry = merit_entry(round);
-        mine.consider({(*this)[entry], (*this)[entry + 1], group(round), entry});
-      }
-      if (mine.winner() == mine.id) (*this)[mine.entry] = barred();
-    }
-    for (int round = 0; round < rounds; ++round) {
-      if (!((*this)[merit_entry(round)] >= lowest())) continue;
-      for (int step = 0; step < steps; ++step) (*this)[key_entry(round, step)] = barred();
-    }
-  }
-
-  __device__ __forceinline__ Offer<T, false> best_expert() const {
-    Offer<T, false> best;
-    for (int round = 0; round < rounds; ++round) {
-      for (int step = 0; step < steps; ++step) {
-        const int entry = key_entry(round, step);
-        best.consider({(*this)[entry], 0, group(round) * group_size + member(step), entry});
-      }
-    }
-    return best;
-  }
-};
-
-// A block is WARP by GATE_WARPS threads. `spill` is null, or has room for every thread's list.
+// A block is WARP by GATE_WARPS threads. A list has an entry for each expert, and with groups two
+// for each group. `spill` is null, or has `list_length` entries, a multiple of 4, for every warp.
 template <class Format, class T = typename Format::Wide>
-__global__ void __launch_bounds__(WARP * GATE_WARPS)
+__global__ void __launch_bounds__(WARP * GATE_WARPS, sizeof(T) == 4 ? 10 : 6)
     topk_gate(const typename Format::Stored* __restrict__ logits, i64 num_tokens, i64 num_experts,
               const T* __restrict__ bias, i64 k, i64 sigmoid, i64 normalize, i64 num_groups,
-              i64 topk_groups, T scaling, i64 team, i64 rounds, i64 steps, T* spill,
+              i64 topk_groups, T scaling, i64 vector_width, i64 list_length, T* spill,
               int* __restrict__ ids, T* __restrict__ weights, T* __restrict__ scores) {
-  __shared__ T lists[GATE_WARPS][SHARED_LIST * WARP];
-  const int lane = threadIdx.x;
-  const i64 warp = i64(blockIdx.x) * GATE_WARPS + threadIdx.y;
-  T* const entries = spill ? spill + warp * rounds * (steps + 2) * WARP : lists[threadIdx.y];
-  const int groups = int(num_groups), group_size = int(num_experts) / groups;
-  const List<T> list{entries + lane, groups, group_size, int(team), int(rounds), int(steps)};
+  __shared__ Vector<T, 4> lists[GATE_WARPS][SHARED_LIST / 4];
+  const int lane = threadIdx.x, width = int(num_experts);
+  const u32 warp = blockIdx.x * GATE_WARPS + threadIdx.y;
 
-  for (i64 t = warp; t < num_tokens; t += i64(gridDim.x) * GATE_WARPS) {
-    const Token<Format> token(logits + t * num_experts, int(num_experts), sigmoid);
-    list.fill(token, bias, scores ? scores + t * num_experts : nullptr);
-    if (num_groups > 1) {
-      list.rate_groups(token, bias != nullptr);
-      list.keep_groups(int(topk_groups));
-    }
+  const auto gate_tokens = [&](T* keys) {
+    for (u32 t = warp; t < u32(num_tokens); t += gridDim.x * GATE_WARPS) {
+      const u64 first_logit = u64(t) * u32(width), first_slot = u64(t) * u32(k);
+      const auto* const row = logits + first_logit;
+      T lane_peak;
+      with_width<sizeof *row>(vector_width, [&](auto vector) {
+        using V = Packed<Format, decltype(vector)::bytes>;
+        lane_peak = list_logits(reinterpret_cast<const V*>(row), width, keys);
+      });
+      __syncwarp();
+      const Scorer<T> score(keys, width, lane_peak, sigmoid);
 
-    // Slot j belongs to lane j % 32, which alone reads it back.
-    int* const chosen = ids + t * k;
-    Offer<T, false> mine;
-    bool spent = true;
-    for (int slot = 0; slot < k; ++slot) {
-      if (spent) mine = list.best_expert();
-      const int winner = mine.winner();
-      spent = winner == mine.id;
-      if (spent) list[mine.entry] = barred();
-      if (slot % WARP == lane) chosen[slot] = winner;
-    }
+      // The keys stay the logits, unless there is a bias.
+      if (bias || scores) {
+#pragma unroll 1
+        for (int c = lane; c < width; c += WARP) {
+          const T shift = bias ? bias[c] : 0, value = score(keys[c]);
+          if (scores) scores[first_logit + c] = value;
+          if (bias) keys[c] = no_nan(value + shift);
+        }
+        __syncwarp();
+      }
+      if (num_groups > 1) {
+        keep_groups(keys, Groups(width, int(num_groups)), int(topk_groups), score, bias != nullptr);
+      }
 
-    T* const weight = weights + t * k;
-    T sum = 0;
-    for (int slot = lane; slot < k; slot += WARP) {
-      sum += weight[slot] = token.score(token.logit(chosen[slot]));
+      // Slot j belongs to lane j % 32. Its last weight waits for the sum in a register.
+      T* const weight = weights + first_slot;
+      T sum = 0, last = 0;
+      take_best(Candidates<T, false>{keys, nullptr, width}, int(k), [&](int slot, int expert) {
+        if (slot >= WARP) weight[slot - WARP] = last;
+        ids[first_slot + slot] = expert;
+        sum += last = score(load_logit<Format>(row, expert));
+      });
+      sum = warp_total(sum);
+      const T divisor = normalize && sum > 0 ? sum : 1;
+#pragma unroll 1
+      for (int slot = lane; slot < int(k); slot += WARP) {
+        weight[slot] = (slot + WARP < int(k) ? weight[slot] : last) / divisor * scaling;
+      }
     }
-    sum = warp_total(sum);
-    const T divisor = normalize && sum > 0 ? sum : 1;
-    for (int slot = lane; slot < k; slot += WARP) weight[slot] = weight[slot] / divisor * scaling;
-  }
+  };
+  // Two copies, so that the compiler knows which memory each one addresses.
+  if (spill) gate_tokens(spill + warp * list_length);
+  else gate_tokens(reinterpret_cast<T*>(lists[threadIdx.y]));
 }
