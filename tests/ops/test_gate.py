@@ -146,9 +146,32 @@ def test_scores_are_accurate_down_to_the_floor(backend, dtype, floor):
     assert scores[-1] == 0
 
 
-@pytest.mark.parametrize("experts", [1024, 1025])
+@pytest.mark.parametrize("experts", [_gate.SHARED_LIST, _gate.SHARED_LIST + 1])
 def test_the_most_slots_on_both_sides_of_shared_memory(backend, experts):
     gate(backend, normal((5, experts), np.float16), MAX_TOPK)
+
+
+@each_width
+@pytest.mark.parametrize("k", [1, 8, 32, 33])
+def test_rows_that_defeat_the_floor_of_the_choice(backend, dtype, k):
+    """Sorted rows, the best all in one lane's columns, and keys apart only in their last bits."""
+    ramp, last_place = np.arange(320), np.finfo(dtype).eps
+    close = 1 + np.random.default_rng(0).integers(0, 70, 320) * last_place
+    logits = np.array([ramp, -ramp, ramp * (ramp % 32 == 5), close, -close, ramp * 0], dtype)
+    gate(backend, logits, k)
+    gate(backend, logits, k, num_groups=80, topk_groups=k)
+
+
+@pytest.mark.parametrize("dtype", SUMMABLE, ids=str)
+@pytest.mark.parametrize("shift", [1, 2, 4])
+def test_every_alignment(backend, shift, dtype):
+    gate(backend, normal(shift + 3 * 264, dtype)[shift:].reshape(3, -1), 3)
+
+
+def test_launch_code_and_kernel_agree_on_their_constants():
+    for name in "GATE_WARPS", "SHARED_LIST":
+        line = f"constexpr int {name} = {getattr(_gate, name)};"
+        assert line in _launch.translation_unit("gate.cu")
 
 
 @pytest.mark.long
