@@ -8,8 +8,8 @@ from moempi.cli._job import fail, share
 from moempi.comm._group import Group, context_of
 from moempi.comm._select import select_device
 from moempi.comm._verdict import name_ranks
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import Array
 from moempi.devices._lookup import host_device
 
 DEVICES = ("auto", "cpu", "gpu")

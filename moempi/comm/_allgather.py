@@ -8,8 +8,8 @@ import numpy as np
 from moempi.comm._group import GroupLike, context_of
 from moempi.comm._pieces import check_out, piece, piece_size
 from moempi.devices._arguments import inspect_movable
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64
-from moempi.devices._interface import Array
 from moempi.devices._lookup import device_of
 
 
@@ -29,17 +29,17 @@ def all_gather(x: Array, group: GroupLike = None) -> Array:
             call.agree(device, mine, {"dtype": dtype, "row_shape": shape[1:]}).ravel().tolist()
         )
         ends = list(itertools.accumulate(lengths, initial=0))
-        source = device.take(x)
-        out = device.result((ends[-1], *shape[1:]), dtype)
+        source = device.arrays.take(x)
+        out = device.arrays.result((ends[-1], *shape[1:]), dtype)
         call.commit()
 
         wait = call.post(
             [(peer, source) for peer in link.peers],
             [(peer, out[ends[peer] : ends[peer + 1]]) for peer in link.peers],
         )
-        device.copy(source, out[ends[link.rank] : ends[link.rank + 1]])
+        device.arrays.copy(source, out[ends[link.rank] : ends[link.rank + 1]])
         wait()
-        return device.give(out)
+        return device.arrays.give(out)
 
 
 def partial_allgather(x: Array, group: GroupLike = None, *, out: Array | None = None) -> Array:
@@ -60,12 +60,12 @@ def partial_allgather(x: Array, group: GroupLike = None, *, out: Array | None = 
         length = piece_size("x", shape, link.size, "the number of ranks")
         if out is not None:
             check_out(device, out, like=(shape, dtype))
-        whole = device.result(shape, dtype) if out is None else device.take(out)
+        whole = device.arrays.result(shape, dtype) if out is None else device.arrays.take(out)
         own = place = piece(whole, length, link.rank)
         if out is not x:
-            own = piece(device.take(x), length, link.rank)
-            if device.overlap(own, whole):
-                own = device.duplicate(own)
+            own = piece(device.arrays.take(x), length, link.rank)
+            if device.arrays.overlap(own, whole):
+                own = device.arrays.duplicate(own)
         call.agree(device, None, {"dtype": dtype, "shape": shape}, last=True)
 
         wait = call.post(
@@ -73,9 +73,9 @@ def partial_allgather(x: Array, group: GroupLike = None, *, out: Array | None = 
             [(peer, piece(whole, length, peer)) for peer in link.peers],
         )
         if own is not place:
-            device.copy(own, place)
+            device.arrays.copy(own, place)
         wait()
         if out is None:
-            return device.give(whole)
-        device.put_back(whole, out)
+            return device.arrays.give(whole)
+        device.arrays.put_back(whole, out)
         return out

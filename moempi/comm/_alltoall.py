@@ -7,8 +7,8 @@ import numpy as np
 from moempi.comm._group import GroupLike, context_of
 from moempi.comm._transport import Block
 from moempi.devices._arguments import Counts, as_counts, inspect_movable
+from moempi.devices._buffer import Array, Buffer
 from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import Array, Buffer
 from moempi.devices._lookup import device_of
 
 
@@ -84,8 +84,8 @@ def _exchange(
 
         terms = {"dtype": dtype, "row_shape": shape[1:], "number_of_experts_a_rank": local.shape[1]}
         _check_counts(remote, call.agree(device, local, terms))
-        source = device.take(x)
-        out = device.result((_total(wanted), *shape[1:]), dtype)
+        source = device.arrays.take(x)
+        out = device.arrays.result((_total(wanted), *shape[1:]), dtype)
         sends = _blocks(source, given, by_expert=not outward)
         receives = _blocks(out, wanted, by_expert=outward)
         call.commit()
@@ -93,9 +93,9 @@ def _exchange(
         wait = call.post(*([b for b in blocks if b[0] != rank] for blocks in (sends, receives)))
         own = ([rows for peer, rows in blocks if peer == rank] for blocks in (sends, receives))
         for rows, place in zip(*own, strict=True):
-            device.copy(rows, place)
+            device.arrays.copy(rows, place)
         wait()
-        return device.give(out)
+        return device.arrays.give(out)
 
 
 def _table(name: str, counts: Counts, size: int) -> HostArray:

@@ -23,8 +23,9 @@ from moempi.comm._link import COMMON_BYTES, FAILED, HEADER_BYTES, OK
 from moempi.comm._terms import Terms, opening_terms
 from moempi.comm._transport import Block, Transport, Wait
 from moempi.comm._verdict import judge, make_report, shared
+from moempi.devices._device import Device
 from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import Device
+from moempi.devices._streams import Event
 
 if TYPE_CHECKING:
     from moempi.comm._context import Context
@@ -40,6 +41,7 @@ class Call:
     """Use as a context manager round all of a collective's work, its checks included."""
 
     __slots__ = (
+        "_borrowed",
         "_fixed",
         "_open",
         "_operation",
@@ -63,6 +65,7 @@ class Call:
         self._fixed = _NO_HEADER
         self._open = True
         self._transport: Transport | None = None
+        self._borrowed: tuple[Device, object] | None = None
 
     def __enter__(self) -> Call:
         self.context.enter(self._operation)
@@ -84,6 +87,13 @@ class Call:
             raise
         finally:
             self.context.leave(error)
+            if self._borrowed is not None:
+                self._borrowed[0].streams.hold(self._borrowed[1])
+
+    def borrow(self, device: Device, owner: object, ready: Event) -> None:
+        """Use buffers that another stream has made, from ``ready`` until this call's work ends."""
+        device.streams.wait(ready)
+        self._borrowed = device, owner
 
     def _finish(self) -> None:
         if self._transport is not None:

@@ -15,8 +15,8 @@ from moempi.comm._node import Node
 from moempi.comm._shm import SharedWindow
 from moempi.comm._transport import Transport, runtime_of
 from moempi.comm._verdict import is_shared
+from moempi.devices._device import Device
 from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import Device
 
 _CLOSED = "it has been closed"
 _only_caller = threading.Lock()

@@ -7,8 +7,9 @@ from mpi4py import MPI
 
 from moempi.comm._link import DATA_TAG, Link, Pending
 from moempi.comm._transport import Block, DeviceTransport, Transport, Wait
+from moempi.devices._device import Device
 from moempi.devices._dtypes import UINT8
-from moempi.devices._interface import Buffer, Device
+from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._runtime import Runtime
 
 MESSAGE_BYTES = 1 << 30
@@ -16,7 +17,7 @@ MESSAGE_BYTES = 1 << 30
 
 
 def _start(
-    link: Link, sends: Sequence[Block], receives: Sequence[Block], expose: Callable[[Buffer], Any]
+    link: Link, sends: Sequence[Block], receives: Sequence[Block], expose: Callable[[Any], Any]
 ) -> Pending:
     pending = link.begin()
     for blocks, start in ((receives, link.receive), (sends, link.send)):
@@ -51,5 +52,5 @@ class CudaMpiTransport(DeviceTransport):
             self._link.wait(_start(self._link, sends, receives, _device_bytes))
 
 
-def _device_bytes(buffer: Buffer) -> MPI.buffer:
+def _device_bytes(buffer: DeviceArray) -> MPI.buffer:
     return MPI.buffer.fromaddress(buffer.address, buffer.nbytes)

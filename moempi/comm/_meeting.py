@@ -7,7 +7,7 @@ headers, so a peer that is in a collective instead notices, and all ranks raise 
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from moempi.comm._pieces import check_out, piece, piece_size
 from moempi.comm._transport import Transport, Wait
 from moempi.comm._verdict import Report, is_shared, judge, make_report, name_ranks, shared
 from moempi.devices._arguments import as_int, inspect_movable
+from moempi.devices._buffer import Array, Buffer
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._interface import Array, Buffer, Device
 from moempi.devices._lookup import device_of
 
 _OPPOSITE = {"send": "receive", "receive": "send"}
@@ -27,14 +28,14 @@ _NAMES = {"send": "x", "receive": "out"}
 _OFFER_TEXT = 400
 
 
-@dataclass
+@dataclass(eq=False)
 class _Half:
     role: str
     peer: int
     array: Array
     report: Report
-    whole: Buffer = None
-    piece: Buffer = None
+    whole: Buffer = field(init=False)
+    piece: Buffer = field(init=False)
     wait: Wait | None = None
 
 
@@ -81,10 +82,10 @@ class Meeting:
             location = "the host" if device.on_host else "a GPU"
             terms = {"array_location": location, "dtype": dtype, "number_of_parts": parts}
             half.report = make_report(terms | {"part": part, "piece_size": length})
-            half.whole = device.take(half.array)
+            half.whole = device.arrays.take(half.array)
             half.piece = piece(half.whole, length, part)
-        if len(self._halves) == 2 and device.overlap(*(half.piece for half in self._halves)):
-            self._halves[0].piece = device.duplicate(self._halves[0].piece)
+        if len(self._halves) == 2 and device.arrays.overlap(*(half.piece for half in self._halves)):
+            self._halves[0].piece = device.arrays.duplicate(self._halves[0].piece)
 
     def hold(self) -> Exception | None:
         """Make the transfers that both ends agree on, and return the error to raise, if any."""
@@ -129,8 +130,8 @@ class Meeting:
         if send.report != receive.report:
             self._problem = ValueError("x and out differ in dtype or size; pass like arrays")
             return
-        self.device.copy(send.piece, receive.piece)
-        self.device.put_back(receive.whole, receive.array)
+        self.device.arrays.copy(send.piece, receive.piece)
+        self.device.arrays.put_back(receive.whole, receive.array)
 
     def _send_offers(self, halves: list[_Half]) -> Pending:
         pending = self._link.begin()
@@ -214,7 +215,7 @@ class Meeting:
             transport.finish()
             for half in batch:
                 if half.role == "receive":
-                    self.device.put_back(half.whole, half.array)
+                    self.device.arrays.put_back(half.whole, half.array)
 
     def _post(self, transport: Transport, half: _Half) -> Wait:
         blocks = [(half.peer, half.piece)]

@@ -15,8 +15,9 @@ from typing import Any
 from moempi.comm._ending import EXIT_GRACE, abort_after
 from moempi.comm._kill_timer import exit_after
 from moempi.comm._link import Link, keep_forever, poll
-from moempi.comm._transport import Block, DeviceTransport
-from moempi.devices.cuda._runtime import Event, Runtime
+from moempi.comm._transport import DeviceBlock, DeviceTransport
+from moempi.devices._streams import Event
+from moempi.devices.cuda._runtime import Runtime
 
 _LONGEST_REASON = 400
 
@@ -70,7 +71,9 @@ class NcclTransport(DeviceTransport):
         # Collecting it would destroy the communicator, which can wait for other ranks.
         keep_forever(self._comm)
 
-    def move(self, runtime: Runtime, sends: Sequence[Block], receives: Sequence[Block]) -> None:
+    def move(
+        self, runtime: Runtime, sends: Sequence[DeviceBlock], receives: Sequence[DeviceBlock]
+    ) -> None:
         self._link.held.append((sends, receives))
         # Until ``finish`` polls, this thread can block: in NCCL while two ranks first connect, or
         # in CUDA behind a stuck transfer. NCCL forbids aborting from another thread meanwhile.
@@ -82,7 +85,9 @@ class NcclTransport(DeviceTransport):
             raise self._failure(error) from error
         self._queued.append((runtime.record(), {peer for peer, _ in (*sends, *receives)}))
 
-    def _queue(self, sends: Sequence[Block], receives: Sequence[Block], stream: int) -> None:
+    def _queue(
+        self, sends: Sequence[DeviceBlock], receives: Sequence[DeviceBlock], stream: int
+    ) -> None:
         self._nccl.groupStart()
         try:
             for blocks, start in ((sends, self._comm.send), (receives, self._comm.recv)):

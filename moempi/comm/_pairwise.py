@@ -1,7 +1,7 @@
 """Move one flat piece of an array between two ranks, for pipeline parallelism."""
 
 from moempi.comm._group import Group, context_of
-from moempi.devices._interface import Array
+from moempi.devices._buffer import Array
 
 
 def partial_send(x: Array, peer: int, num_parts: int, part: int, group: Group) -> None:

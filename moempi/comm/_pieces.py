@@ -3,8 +3,9 @@
 import math
 
 from moempi.devices._arguments import check_shape, inspect_movable
+from moempi.devices._buffer import Array, Buffer, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import DType
-from moempi.devices._interface import Array, Buffer, Device, Shape
 
 
 def piece_size(name: str, shape: Shape, parts: int, meaning: str) -> int:
@@ -15,7 +16,7 @@ def piece_size(name: str, shape: Shape, parts: int, meaning: str) -> int:
 
 
 def piece(buffer: Buffer, length: int, index: int) -> Buffer:
-    return buffer.reshape(-1)[index * length : (index + 1) * length]
+    return buffer.reshape((-1,))[index * length : (index + 1) * length]
 
 
 def check_out(device: Device, out: Array, like: tuple[Shape, DType] | None = None) -> None:
@@ -24,5 +25,5 @@ def check_out(device: Device, out: Array, like: tuple[Shape, DType] | None = Non
         check_shape("out", shape, like[0], "the shape of x")
         if dtype != like[1]:
             raise TypeError(f"out has dtype {dtype}; pass the dtype of x, which is {like[1]}")
-    if not device.writable(out):
+    if not device.arrays.writable(out):
         raise ValueError("out is read-only or broadcast; pass an array that can be written")

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from moempi.comm._link import DATA_TAG, Link, Pending, keep_forever, poll
-from moempi.comm._transport import Block, DeviceTransport
+from moempi.comm._transport import DeviceBlock, DeviceTransport
 from moempi.devices._dtypes import HostArray
-from moempi.devices.cuda._runtime import Event, Runtime
+from moempi.devices._streams import Event
+from moempi.devices.cuda._runtime import Runtime
 
 CHUNK_BYTES = 2 << 20
 RING_SLOTS = 16
@@ -26,7 +27,7 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-def _cut(blocks: Sequence[Block], peers: Sequence[int]) -> Iterator[_Chunk]:
+def _cut(blocks: Sequence[DeviceBlock], peers: Sequence[int]) -> Iterator[_Chunk]:
     by_peer: dict[int, list[tuple[int, int]]] = {peer: [] for peer in peers}
     for peer, buffer in blocks:
         by_peer[peer].append((buffer.address, buffer.nbytes))
@@ -61,7 +62,9 @@ class StagedTransport(DeviceTransport):
         self._out = _Ring(runtime.pinned(RING_SLOTS * CHUNK_BYTES))
         self._in = _Ring(runtime.pinned(RING_SLOTS * CHUNK_BYTES))
 
-    def move(self, runtime: Runtime, sends: Sequence[Block], receives: Sequence[Block]) -> None:
+    def move(
+        self, runtime: Runtime, sends: Sequence[DeviceBlock], receives: Sequence[DeviceBlock]
+    ) -> None:
         link, out, into = self._link, self._out, self._in
         link.held.append((sends, receives))
         out.queued.extend(_cut(sends, link.peers))

@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
-from moempi.devices._interface import Buffer, Device
+from moempi.devices._buffer import Buffer
+from moempi.devices._device import Device
+from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._runtime import Runtime
 
 Block: TypeAlias = tuple[int, Buffer]
 """Another rank, and a buffer to send to it or to fill from it. Between two ranks, blocks match in
 order and have equal sizes; an empty one is no message."""
+DeviceBlock: TypeAlias = tuple[int, DeviceArray]
 Wait: TypeAlias = Callable[[], None]
 
 
@@ -40,10 +43,12 @@ class DeviceTransport(Transport):
     def _flush(self, runtime: Runtime) -> None:
         sends, receives, self._sends, self._receives = self._sends, self._receives, [], []
         if sends or receives:
-            self.move(runtime, sends, receives)
+            self.move(runtime, cast(list[DeviceBlock], sends), cast(list[DeviceBlock], receives))
 
     @abstractmethod
-    def move(self, runtime: Runtime, sends: Sequence[Block], receives: Sequence[Block]) -> None:
+    def move(
+        self, runtime: Runtime, sends: Sequence[DeviceBlock], receives: Sequence[DeviceBlock]
+    ) -> None:
         """Move blocks, none empty, after the stream's work so far and before its later work."""
 
 

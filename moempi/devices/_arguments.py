@@ -1,12 +1,17 @@
 """Check a caller's arguments and turn them into buffers, with errors that say what to pass."""
 
+import functools
 import math
 import operator
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from moempi.devices._dtypes import INT64, SUMMABLE, DType, HostArray, wide_float
-from moempi.devices._interface import NO_FAULT, Array, Buffer, Device, Shape
+from moempi.devices._buffer import Array, Buffer, Form, Shape
+from moempi.devices._device import Device
+from moempi.devices._dtypes import FLOAT32, FLOAT64, INT64, SUMMABLE, DType, HostArray, wide_float
+from moempi.devices._kernels import NO_FAULT
 from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS, MAX_TOPK
 from moempi.devices._lookup import find_device
 
@@ -14,6 +19,27 @@ Counts = Array
 """Integers in a list, a tuple or an array on any device."""
 
 _INT64_MAX = 2**63 - 1
+IMMUTABLE: set[type] = {type(None), bool, int, str, type, np.int32, np.int64, *map(type, SUMMABLE)}
+"""The types of argument by which a check may be cached."""
+_WIDE = frozenset({FLOAT32, FLOAT64})
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def cached_check(
+    check: Callable[Concatenate[Any, _P], _T],
+) -> Callable[Concatenate[Any, _P], _T]:
+    """Remember what ``check(forms, *scalars)`` returns, since neither changes much between calls.
+
+    ``forms`` is a tuple of shapes and dtypes. The scalars are the caller's, and may be anything.
+    """
+    cached: Callable[..., _T] = functools.lru_cache(maxsize=1024, typed=True)(check)
+
+    def call(forms: Any, /, *scalars: _P.args, **unused: _P.kwargs) -> _T:
+        immutable = IMMUTABLE.issuperset(map(type, scalars))
+        return cached(forms, *scalars) if immutable else check(forms, *scalars, **unused)
+
+    return call
 
 
 def as_int(name: str, value: object, low: int, high: int = MAX_ROWS) -> int:
@@ -80,38 +106,25 @@ def check_integers(name: str, dtype: DType) -> None:
         raise TypeError(f"{name} has dtype {dtype}; pass integers")
 
 
-def inspect_movable(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
+def inspect_movable(device: Device, name: str, array: Array) -> Form:
     """The shape and dtype of an array whose elements are plain bytes."""
-    shape, dtype = device.inspect(array)
+    shape, dtype = device.arrays.inspect(array)
     check_movable(name, dtype)
     return shape, dtype
 
 
-def inspect_summable(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
+def inspect_summable(device: Device, name: str, array: Array) -> Form:
     """The shape and dtype of an array that kernels can sum."""
-    shape, dtype = device.inspect(array)
+    shape, dtype = device.arrays.inspect(array)
     check_summable(name, dtype)
     return shape, dtype
 
 
-def inspect_ids(device: Device, name: str, array: Array) -> tuple[Shape, DType]:
+def inspect_ids(device: Device, name: str, array: Array) -> Form:
     """The shape and dtype of an array of integers."""
-    shape, dtype = device.inspect(array)
+    shape, dtype = device.arrays.inspect(array)
     check_integers(name, dtype)
     return shape, dtype
-
-
-def take_numbers(device: Device, array: Array) -> Buffer:
-    """An array of numbers as a buffer in native byte order. Only NumPy has another."""
-    buffer = device.take(array)
-    return buffer if buffer.dtype.isnative else buffer.astype(_native(buffer.dtype))
-
-
-def give_numbers(device: Device, buffer: Buffer, like: DType) -> Array:
-    """Hand a computed result over in the byte order of the input that it follows."""
-    if not like.isnative:
-        buffer = buffer.byteswap(inplace=True).view(buffer.dtype.newbyteorder())
-    return device.give(buffer)
 
 
 def weight_dtype(dtype: DType) -> DType:
@@ -121,16 +134,16 @@ def weight_dtype(dtype: DType) -> DType:
 
 def take_weights(device: Device, array: Array) -> Buffer:
     """A summable array as float32, or as float64 if it is that."""
-    buffer = take_numbers(device, array)
-    return as_float(device, buffer, wide_float(buffer.dtype))
+    buffer = device.arrays.take_numbers(array)
+    return buffer if buffer.dtype in _WIDE else as_float(device, buffer, FLOAT32)
 
 
 def as_float(device: Device, buffer: Buffer, dtype: DType) -> Buffer:
     """A summable buffer itself if it has the wide ``dtype``, else a ``result`` converted to it."""
     if buffer.dtype == dtype:
         return buffer
-    out = device.result(buffer.shape, dtype)
-    device.convert(buffer, out)
+    out = device.arrays.result(buffer.shape, dtype)
+    device.arrays.convert(buffer, out)
     return out
 
 
@@ -156,7 +169,7 @@ def as_counts(name: str, counts: Counts, length: int | None = None, why: str = "
         raise ValueError(f"{name} has {size} entries; pass {why}, which is {length}")
     check_rows(f"entries in {name}", size)
     if device is not None:
-        values = device.download(device.take(counts))
+        values = device.arrays.download(device.arrays.take(counts))
     if size:
         if values.min() < 0:
             index = int(values.argmin())
@@ -168,7 +181,11 @@ def as_counts(name: str, counts: Counts, length: int | None = None, why: str = "
 
 def _listed_counts(name: str, counts: Counts) -> HostArray:
     try:
-        values = np.asarray(counts)
+        try:
+            values = np.asarray(counts)
+        except TypeError:  # GPU arrays refuse to be converted.
+            counts = _downloaded(name, counts)
+            values = np.asarray(counts)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; pass a flat list") from None
     if values.size and values.dtype.kind not in "iu":
@@ -179,18 +196,26 @@ def _listed_counts(name: str, counts: Counts) -> HostArray:
     return values
 
 
-def check_routes(device: Device, name: str, ids: Buffer, faults: HostArray, experts: int) -> None:
+def _downloaded(name: str, counts: Counts) -> Counts:
+    """Nested lists with each array in them on the host."""
+    if isinstance(counts, list | tuple):
+        return [_downloaded(name, entry) for entry in counts]
+    device = find_device(name, counts)
+    return counts if device is None else device.arrays.download(device.arrays.take(counts))
+
+
+def check_routes(device: Device, name: str, ids: Buffer, faults: list[int], experts: int) -> None:
     """Raise for the fault words of ``[T, K]`` ids: out of range first, then repeated."""
-    outside, repeated = faults.tolist()
+    outside, repeated = faults
     if outside != NO_FAULT:
-        row = device.download(ids[outside : outside + 1])[0].tolist()
+        row = device.arrays.download(ids[outside : outside + 1])[0].tolist()
         bad = next(key for key in row if not -1 <= key < experts)
         raise ValueError(
             f"{name}: token {outside} names expert {bad}, but there are {experts} experts; "
             f"pass ids from 0 to {experts - 1}, or -1 for an empty slot"
         )
     if repeated != NO_FAULT:
-        row = device.download(ids[repeated : repeated + 1])[0].tolist()
+        row = device.arrays.download(ids[repeated : repeated + 1])[0].tolist()
         bad = next(key for key in row if key != -1 and row.count(key) > 1)
         raise ValueError(
             f"{name}: token {repeated} names expert {bad} twice; a token's experts must differ "

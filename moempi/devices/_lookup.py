@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moempi.devices._interface import Array, Device
+from moempi.devices._buffer import Array
+from moempi.devices._device import HOST, Device
+from moempi.devices._streams import Streams
 
 Finder = Callable[[str, Array], Device]
 """``finder(argument_name, array)`` returns the array's device."""
@@ -23,15 +25,14 @@ def register(array_type: type, finder: Finder) -> None:
 @functools.cache
 def host_device() -> Device:
     """The device of NumPy arrays."""
-    from moempi.devices.cpu._device import CpuDevice
+    from moempi.devices.cpu._arrays import CpuArrays
+    from moempi.devices.cpu._kernels import CpuKernels
 
-    return CpuDevice()
+    return Device(HOST, CpuKernels(CpuArrays()), Streams())
 
 
 def find_device(name: str, array: object) -> Device | None:
     """The device of one argument, or None if it is no array."""
-    if type(array) is np.ndarray:
-        return host_device()
     finder = _finders.get(type(array)) or _new_finder(array)
     return finder(name, array) if finder else None
 
@@ -42,11 +43,12 @@ def device_of(**arrays: Array) -> Device:
     for name, array in arrays.items():
         if array is None and name in _OPTIONAL:
             continue
-        device = find_device(name, array)
-        if device is None:
+        finder = _finders.get(type(array)) or _new_finder(array)
+        if finder is None:
             raise TypeError(
                 f"{name} is of type {type(array).__name__}; pass a NumPy, CuPy or torch array"
             )
+        device = finder(name, array)
         if chosen is None:
             chosen = device
         elif device is not chosen and not (device.on_host and chosen.on_host):

@@ -1,6 +1,6 @@
 """What an array's strides allow."""
 
-from moempi.devices._interface import Shape
+from moempi.devices._buffer import Shape
 
 
 def elements_are_distinct(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -11,9 +11,14 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from moempi.devices._arguments import IMMUTABLE
+from moempi.devices._arrays import Arrays
+from moempi.devices._buffer import Array, Form, Shape
+from moempi.devices._device import HOST, Device
 from moempi.devices._dtypes import DType, HostArray
-from moempi.devices._interface import Array, Device, Shape
-from moempi.devices.cpu._device import CpuDevice
+from moempi.devices._streams import Streams
+from moempi.devices.cpu._arrays import CpuArrays
+from moempi.devices.cpu._kernels import CpuKernels
 
 _SHARED_NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -33,10 +38,14 @@ NUMPY_DTYPES: dict[torch.dtype, DType] = {
     if hasattr(torch, name)
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
+IMMUTABLE.add(torch.dtype)
 
 _HOST = torch.device("cpu")
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _HUGE_PAGE = 2 << 20
+
+gpu_devices: dict[int, Device] = {}
+"""The one device for the tensors on each GPU."""
 
 
 def find_torch_device(name: str, tensor: Array) -> Device:
@@ -53,9 +62,7 @@ def find_torch_device(name: str, tensor: Array) -> Device:
         _prepare_out(tensor)
     if tensor.is_cpu:
         return _host_device()
-    from moempi.devices.cuda._torch import gpu_device
-
-    return gpu_device(tensor.get_device())
+    return _gpu_device(tensor.get_device())
 
 
 def _check_storage(name: str, tensor: Array) -> None:
@@ -126,13 +133,13 @@ def tensor_as_numpy(tensor: torch.Tensor) -> HostArray:
     return np.asarray(_Lender(resolved(tensor), shape, dtype.itemsize)).view(dtype)
 
 
-class TorchHostDevice(CpuDevice):
-    """The host's kernels, with results in tensors.
+class TorchHostArrays(CpuArrays):
+    """Host memory, with results in tensors.
 
     A result in a dtype that torch lacks follows a NumPy argument, and stays a NumPy array.
     """
 
-    def inspect(self, array: Array) -> tuple[Shape, DType]:
+    def inspect(self, array: Array) -> Form:
         if isinstance(array, torch.Tensor):
             return tuple(array.shape), NUMPY_DTYPES[array.dtype]
         return super().inspect(array)
@@ -155,12 +162,12 @@ class TorchHostDevice(CpuDevice):
             _ask_for_huge_pages(tensor)
         return np.asarray(_Lender(tensor, shape, dtype.itemsize)).view(dtype)
 
-    duplicate = Device.duplicate
+    duplicate = Arrays.duplicate
 
-    def give(self, buffer: HostArray) -> Array:
+    def give(self, buffer: HostArray, like: DType | None = None) -> Array:
         theirs = TORCH_DTYPES.get(buffer.dtype)
-        if theirs is None:
-            return buffer
+        if theirs is None or not (like is None or like.isnative):
+            return super().give(buffer, like)
         if not buffer.size:
             return torch.empty(buffer.shape, dtype=theirs, device=_HOST)
         lender: Any = buffer.base
@@ -186,4 +193,14 @@ def _libc() -> ctypes.CDLL:
 
 @functools.cache
 def _host_device() -> Device:
-    return TorchHostDevice()
+    return Device(HOST, CpuKernels(TorchHostArrays()), Streams())
+
+
+def _gpu_device(index: int) -> Device:
+    device = gpu_devices.get(index)
+    if device is None:
+        from moempi.devices.cuda._device import CudaDevice
+        from moempi.devices.cuda._torch import TorchRuntime
+
+        device = gpu_devices.setdefault(index, CudaDevice(TorchRuntime(index)))
+    return device

@@ -10,10 +10,11 @@ from moempi.devices._arguments import (
     as_int,
     check_rows,
     inspect_ids,
-    take_numbers,
 )
+from moempi.devices._buffer import Array, Buffer
+from moempi.devices._device import Device
 from moempi.devices._dtypes import HostArray
-from moempi.devices._interface import NO_FAULT, Array, Buffer, Device
+from moempi.devices._kernels import NO_FAULT
 from moempi.devices._limits import MAX_EXPERTS
 from moempi.devices._lookup import device_of
 
@@ -30,8 +31,8 @@ def number_count(numbers: Array, upper_range: int) -> Array:
     """
     device = device_of(numbers=numbers)
     upper_range = as_int("upper_range", upper_range, 0, MAX_EXPERTS)
-    ranking = device.rank_slots(flat_ids(device, "numbers", numbers), upper_range)
-    return device.give(ranking.tally[:upper_range])
+    ranking = device.kernels.rank_slots(flat_ids(device, "numbers", numbers), upper_range)
+    return device.arrays.give(ranking.tally[:upper_range])
 
 
 def assign_pos(x: Array, cum_count: Counts) -> Array:
@@ -56,28 +57,29 @@ def assign_pos(x: Array, cum_count: Counts) -> Array:
             f"cum_count[{expert}] is {ends[expert]}, but x has {real_ends[expert]} slots for "
             f"experts 0 to {expert}; pass the cumulative sum of number_count(x, {len(ends)})"
         )
-    starts = device.upload(ends - counts)
-    return device.give(device.list_slots(ids, position, starts, int(counts.sum())))
+    starts = device.arrays.upload(ends - counts)
+    return device.arrays.give(device.kernels.list_slots(ids, position, starts, int(counts.sum())))
 
 
 def flat_ids(device: Device, name: str, array: Array) -> Buffer:
     shape, _ = inspect_ids(device, name, array)
     check_rows(f"slots in {name}", math.prod(shape))
-    return take_numbers(device, array).reshape(-1)
+    return device.arrays.take_numbers(array).reshape((-1,))
 
 
 def rank_checked(
     device: Device, name: str, array: Array, ids: Buffer, num_experts: int
 ) -> tuple[Buffer, HostArray]:
     """Each slot's position and each expert's count, for the flat ``ids`` of ``array``."""
-    ranking = device.rank_slots(ids, num_experts)
-    tally = device.download(ranking.tally)
+    ranking = device.kernels.rank_slots(ids, num_experts)
+    tally = device.arrays.download(ranking.tally)
     slot = int(tally[-1])
     if slot != NO_FAULT:
-        shape, _ = device.inspect(array)
+        shape, _ = device.arrays.inspect(array)
         token = slot // shape[-1] if len(shape) > 1 else slot
+        expert = device.arrays.download(ids[slot : slot + 1])[0]
         raise ValueError(
-            f"{name}: token {token} names expert {device.download(ids[slot : slot + 1])[0]}, but "
-            f"there are {num_experts} experts; pass ids below that, or -1 for an empty slot"
+            f"{name}: token {token} names expert {expert}, but there are {num_experts} experts; "
+            "pass ids below that, or -1 for an empty slot"
         )
     return ranking.position, tally[:-1]

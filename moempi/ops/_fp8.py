@@ -8,15 +8,14 @@ import numpy as np
 from moempi.devices._arguments import (
     as_flag,
     as_rows,
+    cached_check,
     check_rows,
     check_shape,
-    give_numbers,
-    inspect_summable,
-    take_numbers,
+    check_summable,
 )
+from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._dtypes import FLOAT8, FLOAT32, INT32, SUMMABLE, UINT8, DType
 from moempi.devices._fp8_format import BLOCK, SPAN, scale_layout
-from moempi.devices._interface import Array, Shape
 from moempi.devices._lookup import device_of
 
 _TORCH_DTYPES = {f"torch.{dtype.name}": dtype for dtype in SUMMABLE}
@@ -44,12 +43,24 @@ def quantize_fp8(x: Array, *, ue8m0: bool = False) -> Quantized:
         or with ``ue8m0`` int32 ``[..., ceil(H / 512)]``, the first block in the lowest byte.
     """
     device = device_of(x=x)
-    ue8m0 = as_flag("ue8m0", ue8m0)
-    shape, _ = inspect_summable(device, "x", x)
-    _check_rows("x", shape)
-    q, scale = device.quantize_fp8(as_rows(take_numbers(device, x), len(shape) - 1), ue8m0)
-    scale = scale.reshape((*shape[:-1], scale.shape[1]))
-    return Quantized(device.give(q.reshape(shape)), device.give(scale))
+    arrays = device.arrays
+    form = arrays.inspect(x)
+    ue8m0, shape = _check_quantize(form, ue8m0), form[0]
+    rows = arrays.take_numbers(x)
+    if len(shape) == 2:
+        q, scale = device.kernels.quantize_fp8(rows, ue8m0)
+    else:
+        q, scale = device.kernels.quantize_fp8(as_rows(rows, len(shape) - 1), ue8m0)
+        q, scale = q.reshape(shape), scale.reshape((*shape[:-1], scale.shape[1]))
+    return Quantized(arrays.give(q), arrays.give(scale))
+
+
+@cached_check
+def _check_quantize(x: Form, ue8m0: object) -> bool:
+    flag = as_flag("ue8m0", ue8m0)
+    check_summable("x", x[1])
+    _check_rows("x", x[0])
+    return flag
 
 
 def dequantize_fp8(q: Array, scale: Array, dtype: Any) -> Array:
@@ -66,24 +77,32 @@ def dequantize_fp8(q: Array, scale: Array, dtype: Any) -> Array:
     if scale is None:
         raise TypeError("scale is None; pass the scales that came with q")
     device = device_of(q=q, scale=scale)
-    shape, stored = device.inspect(q)
+    arrays = device.arrays
+    forms = arrays.inspect(q), arrays.inspect(scale)
+    (wanted, native), shape = _check_dequantize(forms, dtype), forms[0][0]
+    if not wanted.isnative and not isinstance(q, np.ndarray):
+        raise TypeError(f"dtype is {wanted}, whose byte order only NumPy has; pass a native one")
+    values, scales = arrays.take(q), arrays.take_numbers(scale)
+    if len(shape) == 2:
+        return arrays.give(device.kernels.dequantize_fp8(values, scales, native), wanted)
+    values, scales = as_rows(values, len(shape) - 1), as_rows(scales, len(shape) - 1)
+    return arrays.give(device.kernels.dequantize_fp8(values, scales, native).reshape(shape), wanted)
+
+
+@cached_check
+def _check_dequantize(forms: tuple[Form, Form], dtype: object) -> tuple[DType, DType]:
+    """The result's dtype, as asked for and in native byte order."""
+    (shape, stored), (scale_shape, scale_dtype) = forms
     if stored not in (FLOAT8, UINT8):
         raise TypeError(f"q has dtype {stored}; pass float8_e4m3fn, or its bits as uint8")
     _check_rows("q", shape)
-    scale_shape, scale_dtype = device.inspect(scale)
     if scale_dtype.newbyteorder("=") not in (FLOAT32, INT32):
         raise TypeError(f"scale has dtype {scale_dtype}; pass float32, or int32 for UE8M0 scales")
     ue8m0 = scale_dtype.kind == "i"
     meaning = f"one {scale_dtype.name} for each {SPAN if ue8m0 else BLOCK} columns of q"
     check_shape("scale", scale_shape, (*shape[:-1], scale_layout(shape[-1], ue8m0)[0]), meaning)
     wanted = _as_summable(dtype)
-    if not wanted.isnative and not isinstance(q, np.ndarray):
-        raise TypeError(f"dtype is {wanted}, whose byte order only NumPy has; pass a native one")
-
-    leading = len(shape) - 1
-    values, scales = as_rows(device.take(q), leading), as_rows(take_numbers(device, scale), leading)
-    out = device.dequantize_fp8(values, scales, wanted.newbyteorder("="))
-    return give_numbers(device, out.reshape(shape), wanted)
+    return wanted, wanted.newbyteorder("=")
 
 
 def _check_rows(name: str, shape: Shape) -> None:

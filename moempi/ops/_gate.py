@@ -11,13 +11,15 @@ from moempi.devices._arguments import (
     as_float,
     as_int,
     as_num_experts,
+    cached_check,
     check_shape,
     check_slots,
-    inspect_summable,
-    take_numbers,
+    check_summable,
+    weight_dtype,
 )
-from moempi.devices._dtypes import FLOAT32, DType, wide_float
-from moempi.devices._interface import Array, GateOptions
+from moempi.devices._buffer import Array, Form
+from moempi.devices._dtypes import FLOAT32, DType
+from moempi.devices._kernels import GateOptions
 from moempi.devices._limits import MAX_TOPK
 from moempi.devices._lookup import device_of
 
@@ -88,35 +90,51 @@ def _gate(
     scaling: float,
 ) -> tuple[Array, Array, Array]:
     device = device_of(logits=logits, bias=bias)
-    shape, _ = inspect_summable(device, "logits", logits)
+    arrays = device.arrays
+    forms = arrays.inspect(logits), None if bias is None else arrays.inspect(bias)
+    options, wide = _check(forms, k, score, normalize, num_groups, topk_groups)
+    shape, factor = forms[0][0], _as_factor(scaling, wide)
+
+    rows = arrays.take_numbers(logits)
+    if bias is not None:
+        bias = as_float(device, arrays.take_numbers(bias), wide)
+    if len(shape) != 2:
+        rows = rows.reshape((math.prod(shape[:-1]), shape[-1]))
+    scores = arrays.result(rows.shape, wide) if with_scores else None
+    ids, weights = device.kernels.topk_gate(rows, bias, options, factor, scores)
+    if len(shape) != 2:
+        chosen = (*shape[:-1], options.k)
+        ids, weights = ids.reshape(chosen), weights.reshape(chosen)
+    if scores is not None:
+        scores = arrays.give(scores.reshape(shape))
+    return arrays.give(ids), arrays.give(weights), scores
+
+
+@cached_check
+def _check(
+    forms: tuple[Form, Form | None],
+    topk: object,
+    score: object,
+    normalize: object,
+    num_groups: object,
+    topk_groups: object,
+) -> tuple[GateOptions, DType]:
+    """The options, and the dtype to compute in."""
+    (shape, dtype), bias = forms
+    check_summable("logits", dtype)
     if not shape:
         raise ValueError("logits has shape (); pass [..., experts]")
-    num_tokens = math.prod(shape[:-1])
     num_experts = as_num_experts("the number of experts in logits", shape[-1])
-    k = as_int("k", k, 1, MAX_TOPK)
+    k = as_int("k", topk, 1, MAX_TOPK)
     if k > num_experts:
         raise ValueError(f"k is {k}, but logits has {num_experts} experts; pass at most that")
-    check_slots("topk_idx", num_tokens, k)
-    sigmoid, normalize = _is_sigmoid(score), as_flag("normalize", normalize)
-    num_groups, topk_groups = _as_groups(num_groups, topk_groups, num_experts, k)
+    check_slots("topk_idx", math.prod(shape[:-1]), k)
+    flags = _is_sigmoid(score), as_flag("normalize", normalize)
+    groups = _as_groups(num_groups, topk_groups, num_experts, k)
     if bias is not None:
-        bias_shape, _ = inspect_summable(device, "bias", bias)
-        check_shape("bias", bias_shape, (num_experts,), "one number for each expert")
-
-    rows = take_numbers(device, logits)
-    wide = wide_float(rows.dtype)
-    options = GateOptions(k, sigmoid, normalize, num_groups, topk_groups, _as_factor(scaling, wide))
-    if bias is not None:
-        bias = as_float(device, take_numbers(device, bias), wide)
-    if len(shape) != 2:
-        rows = rows.reshape((num_tokens, num_experts))
-    scores = device.result(rows.shape, wide) if with_scores else None
-    ids, weights = device.topk_gate(rows, bias, options, scores)
-    if len(shape) != 2:
-        ids, weights = ids.reshape((*shape[:-1], k)), weights.reshape((*shape[:-1], k))
-    if scores is not None:
-        scores = device.give(scores.reshape(shape))
-    return device.give(ids), device.give(weights), scores
+        check_summable("bias", bias[1])
+        check_shape("bias", bias[0], (num_experts,), "one number for each expert")
+    return GateOptions(k, *flags, *groups), weight_dtype(dtype)
 
 
 def _is_sigmoid(score: object) -> bool:

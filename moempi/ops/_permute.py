@@ -10,20 +10,26 @@ from moempi.devices._arguments import (
     as_flag,
     as_int,
     as_num_experts,
+    cached_check,
+    check_integers,
+    check_movable,
     check_ndim,
     check_routes,
     check_rows,
     check_shape,
     check_slots,
-    inspect_ids,
-    inspect_movable,
-    inspect_summable,
-    take_numbers,
+    check_summable,
     take_weights,
 )
+from moempi.devices._buffer import Array, Buffer, Form
+from moempi.devices._device import Device
 from moempi.devices._dtypes import FLOAT32, INT32, DType, HostArray
-from moempi.devices._interface import Array, Device
+from moempi.devices._kernels import RowLayout
+from moempi.devices._limits import MAX_ROWS
 from moempi.devices._lookup import device_of
+
+_MOST_SPARE_ROWS = 1 << 20
+"""Rather than allow for more padding than this, a call counts its slots before it maps them."""
 
 
 class Permuted(NamedTuple):
@@ -126,73 +132,109 @@ def moe_permute(
         expert_routemap_topk=expert_routemap_topk,
         expert_prob_topk=expert_prob_topk,
     )
-    num_experts = as_num_experts("num_experts", num_experts)
-    alignment = as_int("padding_alignment", padding_alignment, 1)
-    buffer_size = as_int("override_buffer_size", override_buffer_size, -1)
-    do_gather, check = as_flag("do_gather", do_gather), as_flag("check", check)
-    with_indices = as_flag("return_expert_indices", return_expert_indices)
-    shape, dtype = inspect_movable(device, "hidden_states", hidden_states)
-    check_ndim("hidden_states", shape, 2, "[tokens, width]")
-    num_tokens, width = shape
-    _check_routing(device, expert_routemap_topk, expert_prob_topk, num_tokens)
-    scale_dtype = _check_scale(device, scale, num_tokens, using_ue8m0_scale)
+    arrays, inspect = device.arrays, device.arrays.inspect
+    forms = (
+        *(inspect(hidden_states), None if scale is None else inspect(scale)),
+        *(inspect(expert_routemap_topk), inspect(expert_prob_topk)),
+    )
+    sizes = (num_experts, padding_alignment, override_buffer_size)
+    flags = (do_gather, using_ue8m0_scale, return_expert_indices, check)
+    call = _check(forms, *sizes, *flags)
+    num_experts, alignment, num_rows, do_gather, with_indices, check, most_rows, scale_dtype = call
     claimed = None
-    if buffer_size < 0 and tokens_per_expert is not None:
+    if num_rows < 0 and tokens_per_expert is not None:
         claimed = as_counts("tokens_per_expert", tokens_per_expert, num_experts, "num_experts")
         claimed = claimed.reshape(-1)
+        num_rows = _rows_needed(claimed, alignment)
+    ids = arrays.take_numbers(expert_routemap_topk)
+    if num_rows < 0 and most_rows < 0:
+        num_rows = _rows_needed(device.kernels.route(ids, num_experts)[1].wait()[:-2], alignment)
 
-    num_rows = buffer_size if claimed is None else _rows_needed(claimed, alignment)
-    ids = take_numbers(device, expert_routemap_topk)
-    routes = device.route(ids, num_experts)
-    padded = True
-    if check or num_rows < 0:
-        tally = device.download(routes.tally)
-        if check:
-            check_routes(device, "expert_routemap_topk", ids, tally[-2:], num_experts)
-        num_rows = _settle_rows(tally[:-2], claimed, alignment, buffer_size)
-        padded = num_rows != tally[:-2].sum()
-    counts = routes.tally[:num_experts]
-    owned = counts if claimed is None else device.upload(claimed)
-    segments = device.lay_out(counts, owned, alignment, num_rows)
-
-    weights = take_weights(device, expert_prob_topk)
-    probs = device.result((num_rows,), weights.dtype)
-    rowmap = device.result((num_tokens, num_experts), INT32)
-    rows = device.place_slots(
-        routes, segments, by_turn=False, weights=weights, row_weights=probs, dense=rowmap
+    # Only the tokens need R itself. Where it is not known, the maps are made for the most rows.
+    counting = num_rows < 0
+    layout = RowLayout(alignment, most_rows if counting else num_rows, None if check else claimed)
+    padded = alignment > 1 or call.buffer_size >= 0 or layout.claimed is not None
+    rows, rowmap, probs, labels, tally = device.kernels.map_rows(
+        *(ids, take_weights(device, expert_prob_topk), num_experts, layout),
+        labels=padded or with_indices,
+        tally=counting or check,
     )
-    labels = device.number_rows(segments, num_rows) if with_indices or padded else None
-
-    tokens = device.result((num_rows if do_gather else 0, width), dtype)
-    scales = device.result((0,), scale_dtype)
+    sources = [arrays.take(hidden_states)] if do_gather else []
+    if do_gather and scale is not None:
+        sources.append(arrays.take(scale))
+    if counting and tally is not None:
+        num_rows = int(tally.wait()[-1])
+        check_rows("expert rows", num_rows)
+    (_, width), dtype = forms[0]
+    tokens = arrays.result((num_rows if do_gather else 0, width), dtype)
+    scales = arrays.result((num_rows, sources[1].shape[1]) if sources[1:] else (0,), scale_dtype)
     if do_gather:
-        pairs = [(device.take(hidden_states), tokens)]
-        if scale is not None:
-            source = device.take(scale)
-            scales = device.result((num_rows, source.shape[1]), scale_dtype)
-            pairs.append((source, scales))
-        device.scatter_rows(pairs, rows, labels=labels if padded else None)
-    fields = [device.give(buffer) for buffer in (tokens, rowmap, probs, scales)]
-    if with_indices:
-        return PermutedWithIndices._make([*fields, device.give(labels)])
-    return Permuted._make(fields)
+        pairs = list(zip(sources, (tokens, scales), strict=False))
+        device.kernels.scatter_rows(pairs, rows, None, labels if padded else None)
+
+    if check and tally is not None:
+        _check_tally(device, ids, tally.wait(), claimed, num_rows)
+    if num_rows != layout.num_rows:
+        probs, labels = probs[:num_rows], None if labels is None else labels[:num_rows]
+    fields = arrays.give(tokens), arrays.give(rowmap), arrays.give(probs), arrays.give(scales)
+    if with_indices and labels is not None:
+        return PermutedWithIndices(*fields, arrays.give(labels))
+    return Permuted(*fields)
 
 
-def _check_routing(device: Device, ids: Array, weights: Array, num_tokens: int) -> None:
-    shape, _ = inspect_ids(device, "expert_routemap_topk", ids)
-    check_ndim("expert_routemap_topk", shape, 2, "[tokens, k]")
-    check_shape("expert_routemap_topk", shape, (num_tokens, shape[1]), "one row for each token")
-    check_slots("expert_routemap_topk", *shape)
-    weights_shape, _ = inspect_summable(device, "expert_prob_topk", weights)
-    check_shape("expert_prob_topk", weights_shape, shape, "the shape of expert_routemap_topk")
+class _Call(NamedTuple):
+    """The checked scalar arguments, and what follows from them and the shapes."""
+
+    num_experts: int
+    alignment: int
+    buffer_size: int
+    do_gather: bool
+    with_indices: bool
+    check: bool
+    most_rows: int
+    """A bound on R, or -1 if it is too loose to allocate by."""
+    scale_dtype: DType
 
 
-def _check_scale(device: Device, scale: Array | None, num_tokens: int, ue8m0: bool) -> DType:
+@cached_check
+def _check(
+    forms: tuple[Form, Form | None, Form, Form],
+    num_experts: object,
+    alignment: object,
+    buffer_size: object,
+    do_gather: object,
+    ue8m0: object,
+    with_indices: object,
+    check: object,
+) -> _Call:
+    (shape, dtype), scale, (ids_shape, ids_dtype), (weights_shape, weights_dtype) = forms
+    experts = as_num_experts("num_experts", num_experts)
+    multiple = as_int("padding_alignment", alignment, 1)
+    size = as_int("override_buffer_size", buffer_size, -1)
+    gathers, checks = as_flag("do_gather", do_gather), as_flag("check", check)
+    labels = as_flag("return_expert_indices", with_indices)
+    check_movable("hidden_states", dtype)
+    check_ndim("hidden_states", shape, 2, "[tokens, width]")
+    check_integers("expert_routemap_topk", ids_dtype)
+    check_ndim("expert_routemap_topk", ids_shape, 2, "[tokens, k]")
+    num_tokens, topk = shape[0], ids_shape[1]
+    check_shape("expert_routemap_topk", ids_shape, (num_tokens, topk), "one row for each token")
+    check_slots("expert_routemap_topk", num_tokens, topk)
+    check_summable("expert_prob_topk", weights_dtype)
+    check_shape("expert_prob_topk", weights_shape, ids_shape, "the shape of expert_routemap_topk")
+    scale_dtype = _check_scale(scale, num_tokens, as_flag("using_ue8m0_scale", ue8m0))
+    spare = min(experts, num_tokens * topk) * (multiple - 1)
+    most_rows = min(num_tokens * topk + spare, MAX_ROWS) if spare <= _MOST_SPARE_ROWS else -1
+    return _Call(experts, multiple, size, gathers, labels, checks, most_rows, scale_dtype)
+
+
+def _check_scale(scale: Form | None, num_tokens: int, ue8m0: bool) -> DType:
     """The dtype of the result's scales."""
-    wanted = INT32 if as_flag("using_ue8m0_scale", ue8m0) else FLOAT32
+    wanted = INT32 if ue8m0 else FLOAT32
     if scale is None:
         return wanted
-    shape, dtype = inspect_movable(device, "scale", scale)
+    shape, dtype = scale
+    check_movable("scale", dtype)
     if dtype.newbyteorder("=") != wanted:
         raise TypeError(f"scale has dtype {dtype}; pass {wanted} with using_ue8m0_scale={ue8m0}")
     check_ndim("scale", shape, 2, "[tokens, scales]")
@@ -208,20 +250,21 @@ def _rows_needed(counts: HostArray, alignment: int) -> int:
     return num_rows
 
 
-def _settle_rows(
-    counts: HostArray, claimed: HostArray | None, alignment: int, buffer_size: int
-) -> int:
-    """R, once what the caller said is shown to fit the real counts."""
+def _check_tally(
+    device: Device, ids: Buffer, tally: HostArray, claimed: HostArray | None, num_rows: int
+) -> None:
+    """Raise unless the ids are valid, and what the caller said fits their counts."""
+    counts, (*faults, needed) = tally[:-3], tally[-3:].tolist()
+    check_routes(device, "expert_routemap_topk", ids, faults, len(counts))
     if claimed is not None and not np.array_equal(counts, claimed):
         expert = int((counts != claimed).argmax())
         raise ValueError(
             f"tokens_per_expert[{expert}] is {claimed[expert]}, but the routes send "
             f"{counts[expert]} tokens to expert {expert}; pass None to have them counted"
         )
-    needed = _rows_needed(counts, alignment)
-    if 0 <= buffer_size < needed:
+    if num_rows < needed:
+        check_rows("expert rows", needed)
         raise ValueError(
-            f"override_buffer_size is {buffer_size}, but the routes need {needed} rows; "
+            f"override_buffer_size is {num_rows}, but the routes need {needed} rows; "
             "pass a larger size, or check=False to drop what does not fit"
         )
-    return max(needed, buffer_size)

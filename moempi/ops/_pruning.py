@@ -9,14 +9,12 @@ from moempi.devices._arguments import (
     check_ndim,
     check_shape,
     check_slots,
-    give_numbers,
     inspect_ids,
     inspect_summable,
-    take_numbers,
     take_weights,
 )
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import FLOAT32, FLOAT64
-from moempi.devices._interface import Array
 from moempi.devices._lookup import device_of, find_device, host_device
 from moempi.ops._counting import flat_ids, rank_checked
 
@@ -37,8 +35,10 @@ def limit_by_capacity(expert_count: Counts, capacity: Counts, n_worker: int) -> 
     limits = as_counts("capacity", capacity).reshape(-1)
     length = n_worker * len(limits)
     counts = as_counts("expert_count", expert_count, length, "n_worker * len(capacity)")
-    table = device.upload(counts.reshape(n_worker, len(limits)))
-    return device.give(device.grant_capacity(table, device.upload(limits)).reshape(counts.shape))
+    table = device.arrays.upload(counts.reshape(n_worker, len(limits)))
+    return device.arrays.give(
+        device.kernels.grant_capacity(table, device.arrays.upload(limits)).reshape(counts.shape)
+    )
 
 
 def prune_gate_by_capacity(
@@ -61,9 +61,9 @@ def prune_gate_by_capacity(
     quota = as_counts("expert_count", expert_count, total, "n_expert * n_worker").reshape(-1)
     ids = flat_ids(device, "gate_idx", gate_idx)
     position, _ = rank_checked(device, "gate_idx", gate_idx, ids, total)
-    kept = device.keep_slots(ids, position, device.upload(quota))
-    shape, dtype = device.inspect(gate_idx)
-    return give_numbers(device, kept.reshape(shape), dtype)
+    kept = device.kernels.keep_slots(ids, position, device.arrays.upload(quota))
+    shape, dtype = device.arrays.inspect(gate_idx)
+    return device.arrays.give(kept.reshape(shape), dtype)
 
 
 def random_routing(topk_idx: Array, topk_value: Array, prob: Array) -> Array:
@@ -90,5 +90,5 @@ def random_routing(topk_idx: Array, topk_value: Array, prob: Array) -> Array:
     values, thresholds = take_weights(device, topk_value), take_weights(device, prob)
     wide = FLOAT64 if FLOAT64 in (values.dtype, thresholds.dtype) else FLOAT32
     values, thresholds = as_float(device, values, wide), as_float(device, thresholds, wide)
-    kept = device.drop_second(take_numbers(device, topk_idx), values, thresholds)
-    return give_numbers(device, kept, dtype)
+    kept = device.kernels.drop_second(device.arrays.take_numbers(topk_idx), values, thresholds)
+    return device.arrays.give(kept, dtype)

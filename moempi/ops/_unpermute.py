@@ -2,24 +2,27 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from moempi.devices._arguments import (
     as_flag,
     as_float,
     as_int,
     as_num_experts,
+    cached_check,
+    check_integers,
     check_ndim,
     check_routes,
     check_rows,
     check_shape,
     check_slots,
-    give_numbers,
-    inspect_ids,
-    inspect_summable,
-    take_numbers,
+    check_summable,
     take_weights,
 )
-from moempi.devices._dtypes import wide_float
-from moempi.devices._interface import NO_FAULT, Array, Buffer
+from moempi.devices._buffer import Array, Buffer, Form
+from moempi.devices._device import Device
+from moempi.devices._dtypes import INT64, HostArray, wide_float
+from moempi.devices._kernels import NO_FAULT
 from moempi.devices._lookup import device_of
 
 
@@ -65,43 +68,69 @@ def moe_unpermute(
         expert_routemap_topk=expert_routemap_topk,
         token_prob_unzipped=token_prob_unzipped,
     )
-    num_tokens = as_int("total_zipped_tokens", total_zipped_tokens, 0)
-    num_experts = as_num_experts("num_experts", num_experts)
-    as_flag("using_mix_precision", using_mix_precision)
-    weighted = as_flag("using_weighted_combine", using_weighted_combine)
-    check = as_flag("check", check)
-    shape, dtype = inspect_summable(device, "hidden_states_unzipped", hidden_states_unzipped)
-    check_ndim("hidden_states_unzipped", shape, 2, "[rows, width]")
-    num_rows, width = shape
-    check_rows("rows in hidden_states_unzipped", num_rows)
-    shape, _ = inspect_ids(device, "zipped_expertwise_rowmap", zipped_expertwise_rowmap)
-    wanted = (num_tokens, num_experts)
-    check_shape("zipped_expertwise_rowmap", shape, wanted, "[total_zipped_tokens, num_experts]")
-    shape, _ = inspect_ids(device, "expert_routemap_topk", expert_routemap_topk)
-    check_ndim("expert_routemap_topk", shape, 2, "[tokens, k]")
-    check_shape("expert_routemap_topk", shape, (num_tokens, shape[1]), "one row for each token")
-    check_slots("expert_routemap_topk", *shape)
-    shape, _ = inspect_summable(device, "token_prob_unzipped", token_prob_unzipped)
-    if shape != (num_rows, 1):
-        check_shape("token_prob_unzipped", shape, (num_rows,), "one weight for each row")
+    arrays, inspect = device.arrays, device.arrays.inspect
+    forms = (
+        *(inspect(hidden_states_unzipped), inspect(zipped_expertwise_rowmap)),
+        *(inspect(expert_routemap_topk), inspect(token_prob_unzipped)),
+    )
+    scalars = (total_zipped_tokens, num_experts, using_mix_precision, using_weighted_combine, check)
+    num_tokens, num_experts, weighted, check = _check(forms, *scalars)
+    (num_rows, width), dtype = forms[0]
 
-    ids = take_numbers(device, expert_routemap_topk)
-    rowmap = take_numbers(device, zipped_expertwise_rowmap)
-    row_weights = take_weights(device, token_prob_unzipped).reshape(-1)
-
-    def check_faults(faults: Buffer) -> None:
-        if not check:
-            return
-        faults = device.download(faults)
-        check_routes(device, "expert_routemap_topk", ids, faults[:2], num_experts)
-        if faults[2] != NO_FAULT:
-            raise ValueError(
-                f"zipped_expertwise_rowmap: token {faults[2]} has a row outside the {num_rows} "
-                "rows of hidden_states_unzipped; pass the rowmap that came with those rows"
-            )
-
-    source = take_numbers(device, hidden_states_unzipped)
+    ids = arrays.take_numbers(expert_routemap_topk)
+    rowmap = arrays.take_numbers(zipped_expertwise_rowmap)
+    row_weights = take_weights(device, token_prob_unzipped)
+    if len(row_weights.shape) > 1:
+        row_weights = row_weights.reshape((num_rows,))
+    source = arrays.take_numbers(hidden_states_unzipped)
     weights = as_float(device, row_weights, wide_float(source.dtype)) if weighted else None
-    tokens = device.result((num_tokens, width), source.dtype)
-    probs = device.unpermute(source, rowmap, ids, row_weights, weights, tokens, check_faults)
-    return Unpermuted(give_numbers(device, tokens, dtype), device.give(probs))
+    tokens = arrays.result((num_tokens, width), source.dtype)
+    probs, faults = device.kernels.unpermute(
+        source, rowmap, ids, row_weights, weights, tokens, check
+    )
+    if faults is not None and (words := faults.wait()).max(initial=NO_FAULT) != NO_FAULT:
+        _raise_first(device, ids, words, num_experts, num_rows)
+    return Unpermuted(arrays.give(tokens, dtype), arrays.give(probs))
+
+
+@cached_check
+def _check(
+    forms: tuple[Form, Form, Form, Form],
+    total_tokens: object,
+    num_experts: object,
+    mixed_precision: object,
+    weighted: object,
+    check: object,
+) -> tuple[int, int, bool, bool]:
+    """T, E, and the flags for weights and for checks."""
+    (shape, dtype), rowmap, (ids_shape, ids_dtype), (weights_shape, weights_dtype) = forms
+    tokens = as_int("total_zipped_tokens", total_tokens, 0)
+    experts = as_num_experts("num_experts", num_experts)
+    as_flag("using_mix_precision", mixed_precision)
+    flags = as_flag("using_weighted_combine", weighted), as_flag("check", check)
+    check_summable("hidden_states_unzipped", dtype)
+    check_ndim("hidden_states_unzipped", shape, 2, "[rows, width]")
+    check_rows("rows in hidden_states_unzipped", shape[0])
+    check_integers("zipped_expertwise_rowmap", rowmap[1])
+    meaning = "[total_zipped_tokens, num_experts]"
+    check_shape("zipped_expertwise_rowmap", rowmap[0], (tokens, experts), meaning)
+    check_integers("expert_routemap_topk", ids_dtype)
+    check_ndim("expert_routemap_topk", ids_shape, 2, "[tokens, k]")
+    check_shape("expert_routemap_topk", ids_shape, (tokens, ids_shape[1]), "one row for each token")
+    check_slots("expert_routemap_topk", *ids_shape)
+    check_summable("token_prob_unzipped", weights_dtype)
+    if weights_shape != (shape[0], 1):
+        check_shape("token_prob_unzipped", weights_shape, shape[:1], "one weight for each row")
+    return tokens, experts, *flags
+
+
+def _raise_first(
+    device: Device, ids: Buffer, words: HostArray, num_experts: int, num_rows: int
+) -> None:
+    # Unsigned, NO_FAULT is above every token.
+    *faults, token = words.view(np.uint64).reshape(-1, 3).min(axis=0).view(INT64).tolist()
+    check_routes(device, "expert_routemap_topk", ids, faults, num_experts)
+    raise ValueError(
+        f"zipped_expertwise_rowmap: token {token} has a row outside the {num_rows} rows of "
+        "hidden_states_unzipped; pass the rowmap that came with those rows"
+    )

@@ -34,10 +34,12 @@ def _as_load(load: Counts) -> HostArray:
     device = find_device("load", load)
     if device is None and not isinstance(load, list | tuple | range):
         raise TypeError(f"load is of type {type(load).__name__}; pass a list or an array")
-    shape = np.shape(load) if device is None else device.inspect(load)[0]
+    shape = np.shape(load) if device is None else device.arrays.inspect(load)[0]
     check_ndim("load", shape, 1, "with one entry for each expert")
     as_num_experts("the length of load", shape[0])
-    values = np.asarray(load) if device is None else device.download(device.take(load))
+    values = (
+        np.asarray(load) if device is None else device.arrays.download(device.arrays.take(load))
+    )
     if values.dtype.kind not in "iuf" and values.dtype not in SUMMABLE:
         raise TypeError(f"load has dtype {values.dtype}; pass integers or floats")
     work = values.astype(np.float64)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from moempi.devices._buffer import Array, Buffer
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._interface import Array, Buffer, Device
 from moempi.parallel._plan import Handle
 
 
@@ -47,15 +48,15 @@ def make_batch(
     """A batch over ``result`` buffers for the rows, any scales and the weights, filled or not."""
     plan = handle._plan
     # The caller gets copies, so that nothing done to a batch can change its handle.
-    ids = device.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
+    ids = device.arrays.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
     tables = plan.layout.table[: 2 * len(offsets) - 1].astype(INT64)
     return Batch(
-        device.give(outs[0]),
-        device.give(weights),
-        device.give(outs[1]) if len(outs) > 1 else None,
+        device.arrays.give(outs[0]),
+        device.arrays.give(weights),
+        device.arrays.give(outs[1]) if len(outs) > 1 else None,
         tables[len(offsets) :],
         tables[: len(offsets)],
-        device.give(device.duplicate(offsets)),
-        device.give(ids),
+        device.arrays.give(device.arrays.duplicate(offsets)),
+        device.arrays.give(ids),
         handle,
     )

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from moempi.devices._buffer import Buffer
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._interface import Buffer, Routes
+from moempi.devices._kernels import Routes
 from moempi.parallel._journeys import post_all, values_home
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Layout, SlotMaps
@@ -29,10 +30,12 @@ def grant(
     return theirs[placement.owner, 1 + placement.local_index] if theirs[:, 0].any() else None
 
 
-def keep_earliest(call: Call, ids: Buffer, routes: Routes, quota: HostArray) -> Buffer:
+def keep_earliest(call: Call, ids: Buffer, routes: Routes[Buffer], quota: HostArray) -> Buffer:
     """``ids`` with -1 in the slots past their expert's quota."""
     device = call.device
-    kept = device.keep_slots(ids.reshape(-1), routes.position.reshape(-1), device.upload(quota))
+    kept = device.kernels.keep_slots(
+        ids.reshape((-1,)), routes.position.reshape((-1,)), device.arrays.upload(quota)
+    )
     return kept.reshape(ids.shape)
 
 
@@ -41,7 +44,7 @@ def keep_heaviest(
     placement: Placement,
     ids: Buffer,
     weights: Buffer,
-    routes: Routes,
+    routes: Routes[Buffer],
     sent: HostArray,
     layout: Layout,
     capacity: int,
@@ -50,17 +53,23 @@ def keep_heaviest(
     device = call.device
     slots = SlotMaps(device, placement, routes, sent, layout)
     home, visiting = slots.traffic
-    mine = device.empty((home.total,), weights.dtype)
-    arrived, by_row = (device.empty((visiting.total, 1), weights.dtype) for _ in range(2))
-    device.place_slots(routes, slots.home_runs, by_turn=False, weights=weights, row_weights=mine)
+    mine = device.arrays.empty((home.total,), weights.dtype)
+    arrived, by_row = (device.arrays.empty((visiting.total, 1), weights.dtype) for _ in range(2))
+    device.kernels.place_slots(
+        routes, slots.home_runs, by_turn=False, weights=weights, row_weights=mine
+    )
     call.commit()
     post_all(call, mine, home, arrived, visiting)()
     call.reopen()
 
-    device.scatter_rows([(arrived, by_row)], slots.rows.reshape((visiting.total, 1)))
-    segments = layout.segments(device.upload(layout.table))
-    dropped = values_home(call, slots, device.mark_lightest(by_row.reshape(-1), segments, capacity))
+    device.kernels.scatter_rows([(arrived, by_row)], slots.rows.reshape((visiting.total, 1)))
+    segments = layout.segments(device.arrays.upload(layout.table))
+    dropped = values_home(
+        call, slots, device.kernels.mark_lightest(by_row.reshape((-1,)), segments, capacity)
+    )
     call.reopen()
     # A mark of 0 is within a quota of 1, and a mark of 1 is not.
-    quota = device.upload(np.ones(placement.num_experts, INT64))
-    return device.keep_slots(ids.reshape(-1), dropped.reshape(-1), quota).reshape(ids.shape)
+    quota = device.arrays.upload(np.ones(placement.num_experts, INT64))
+    return device.kernels.keep_slots(ids.reshape((-1,)), dropped.reshape((-1,)), quota).reshape(
+        ids.shape
+    )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
 from moempi.comm._terms import Terms, as_text
 from moempi.devices._arguments import (
@@ -16,24 +16,26 @@ from moempi.devices._arguments import (
     check_slots,
     check_summable,
     inspect_summable,
-    take_numbers,
     take_weights,
     weight_dtype,
 )
+from moempi.devices._buffer import Array, Buffer, Form, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import DType
-from moempi.devices._interface import Array, Buffer, Device, Shape
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Handle, Plan, Request
 from moempi.parallel._small import AnyPlan
 
+if TYPE_CHECKING:
+    from moempi.comm._call import Call
+
 DROP_POLICIES = ("position", "weight")
-Form: TypeAlias = tuple[Shape, DType]
 
 
 def take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
     """The tokens and, if there are any, their scales, once they are checked."""
-    tokens = as_rows(device.take(x), len(leading))
-    return [tokens] if scale is None else [tokens, as_rows(device.take(scale), len(leading))]
+    tokens = as_rows(device.arrays.take(x), len(leading))
+    return [tokens] if scale is None else [tokens, as_rows(device.arrays.take(scale), len(leading))]
 
 
 def token_terms(x: Form, scale: Form | None, leading: Shape) -> dict[str, object]:
@@ -91,13 +93,13 @@ def take_request(
     if capacity is not None:
         capacity = as_int("capacity", capacity, 0, 2**63 - 1)
     _check_drop(drop)
-    inspect = device.inspect
+    inspect = device.arrays.inspect
     form, scales = inspect(x), None if scale is None else inspect(scale)
     terms = _dispatch_terms(
         layer, form, inspect(topk_idx), inspect(topk_weights), scales, capacity, drop
     )
     leading = form[0][:-1]
-    ids = as_rows(take_numbers(device, topk_idx), len(leading))
+    ids = as_rows(device.arrays.take_numbers(topk_idx), len(leading))
     weights = as_rows(take_weights(device, topk_weights), len(leading))
     sources = take_tokens(device, x, scale, leading)
     return Request(device, terms, leading, sources, ids, weights, capacity, drop)
@@ -109,7 +111,7 @@ def _check_drop(drop: object) -> None:
         raise error(f"drop is {drop!r:.40}; pass 'position' or 'weight'")
 
 
-def plan_of(handle: object, placement: Placement, device: Device) -> AnyPlan:
+def plan_of(call: "Call", handle: object, placement: Placement, device: Device) -> AnyPlan:
     if not isinstance(handle, Handle):
         raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
     plan = handle._plan
@@ -121,6 +123,8 @@ def plan_of(handle: object, placement: Placement, device: Device) -> AnyPlan:
             f"the arrays are on {device.place}, but the handle's dispatch ran on "
             f"{plan.device.place}; pass arrays on that device"
         )
+    if handle._made is not None and handle._made[0] != device.streams.current():
+        call.borrow(device, plan, handle._made[1])
     return plan
 
 
@@ -129,20 +133,20 @@ def take_expert_rows(device: Device, name: str, rows: Array, plan: AnyPlan) -> t
     shape, dtype = inspect_summable(device, name, rows)
     check_ndim(name, shape, 2, "[rows, width]")
     check_shape(name, shape, (plan.layout.num_rows, shape[1]), "one row for each row of batch.x")
-    return take_numbers(device, rows), dtype
+    return device.arrays.take_numbers(rows), dtype
 
 
 def take_row_values(device: Device, name: str, values: Array, plan: AnyPlan) -> Buffer:
     shape, _ = inspect_summable(device, name, values)
     if shape != (plan.layout.num_rows, 1):
         check_shape(name, shape, (plan.layout.num_rows,), "the shape of batch.weights")
-    return take_weights(device, values).reshape(-1)
+    return take_weights(device, values).reshape((-1,))
 
 
 def take_output_gradient(device: Device, gradient: Array, y: Buffer, plan: Plan) -> Buffer:
     shape, _ = inspect_summable(device, "grad_out", gradient)
     check_shape("grad_out", shape, (*plan.leading, y.shape[1]), "the shape of combine's result")
-    buffer = take_numbers(device, gradient)
+    buffer = device.arrays.take_numbers(gradient)
     if buffer.dtype != y.dtype:
         raise TypeError(f"grad_out has dtype {buffer.dtype}; pass y's dtype, which is {y.dtype}")
     return as_rows(buffer, len(plan.leading))

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from moempi.comm._transport import Block, Wait
+from moempi.devices._buffer import Buffer
 from moempi.devices._dtypes import DType, HostArray
-from moempi.devices._interface import Buffer
 from moempi.parallel._placement import Placement
 from moempi.parallel._plan import Plan, Shares, SlotMaps, Traffic
 
 if TYPE_CHECKING:
     from moempi.comm._call import Call
-    from moempi.devices.cpu._device import CpuDevice
+    from moempi.devices.cpu._kernels import CpuKernels
 
 _ALIGNMENT = 64
 
@@ -56,7 +56,7 @@ def post_all(call: Call, source: Buffer, sent: Shares, out: Buffer, received: Sh
     """Start an all-to-all of small items, by messages alone."""
     rank, peers = call.link.rank, call.link.peers
     wait = call.post(_blocks(source, sent, peers), _blocks(out, received, peers))
-    call.device.copy(source[sent.spans[rank]], out[received.spans[rank]])
+    call.device.arrays.copy(source[sent.spans[rank]], out[received.spans[rank]])
     return wait
 
 
@@ -73,15 +73,16 @@ class Outbound:
         if self._far:
             arriving = visiting.spans[self._near[0]].start
             for source in sources:
-                self._packed.append(device.empty((far_end, source.shape[1]), source.dtype))
-                self._arrived.append(device.empty((arriving, source.shape[1]), source.dtype))
-            device.scatter_rows(list(zip(sources, self._packed, strict=True)), plan.tickets)
+                self._packed.append(device.arrays.empty((far_end, source.shape[1]), source.dtype))
+                self._arrived.append(device.arrays.empty((arriving, source.shape[1]), source.dtype))
+            device.kernels.scatter_rows(list(zip(sources, self._packed, strict=True)), plan.tickets)
         if call.windows:
             rank = call.link.rank
             wanted = slice(far_end, home.spans[rank].start)
             views = _published(call.windows[rank], sources, len(sources[0]))
             for source, view in zip(sources, views, strict=True):
-                cast("CpuDevice", device).publish_rows(source, plan.tickets, wanted, view)
+                kernels = cast("CpuKernels", device.kernels)
+                kernels.publish_rows(np.asarray(source), np.asarray(plan.tickets), wanted, view)
 
     def start(self) -> None:
         if self._far:
@@ -134,13 +135,14 @@ def bring_home(
     device, rank, (home, visiting) = call.device, placement.rank, traffic
     width, dtype = like.shape[1], like.dtype
     far, near = _split(call, placement)
+    inbox: Buffer
     if call.windows:
         inbox = _view(call.windows[rank], 0, home.total, width, dtype)
     else:
-        inbox = device.empty((home.total, width), dtype)
+        inbox = device.arrays.empty((home.total, width), dtype)
     if far:
         span = slice(0, visiting.spans[near[0]].start)
-        outbox = device.empty((span.stop, width), dtype)
+        outbox = device.arrays.empty((span.stop, width), dtype)
         make(span, outbox)
     for peer in near[:-1]:
         span, start = visiting.spans[peer], their_starts[peer] * width * dtype.itemsize
@@ -156,11 +158,11 @@ def bring_home(
 def values_home(call: Call, slots: SlotMaps, values: Buffer) -> Buffer:
     """One value for each expert row, as a ``[T, K]`` result on its token's rank. Commits."""
     device, (home, visiting) = call.device, slots.traffic
-    outbox = device.empty((visiting.total, 1), values.dtype)
-    inbox = device.empty((home.total, 1), values.dtype)
-    out = device.result(slots.home.shape, values.dtype)
-    device.gather_rows(values.reshape((len(values), 1)), slots.rows, outbox)
+    outbox = device.arrays.empty((visiting.total, 1), values.dtype)
+    inbox = device.arrays.empty((home.total, 1), values.dtype)
+    out = device.arrays.result(slots.home.shape, values.dtype)
+    device.kernels.gather_rows(values.reshape((len(values), 1)), slots.rows, outbox)
     call.commit()
     post_all(call, outbox, visiting, inbox, home)()
-    device.gather_rows(inbox, slots.home.reshape(-1), out.reshape((out.size, 1)))
+    device.kernels.gather_rows(inbox, slots.home.reshape((-1,)), out.reshape((out.size, 1)))
     return out

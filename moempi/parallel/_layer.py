@@ -4,9 +4,9 @@ import numpy as np
 
 from moempi.comm._group import GroupLike, context_of
 from moempi.comm._terms import Terms
-from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts, give_numbers
+from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._interface import Array
 from moempi.devices._lookup import device_of
 from moempi.parallel import _inputs, _small, _steps
 from moempi.parallel._batch import Batch
@@ -100,6 +100,8 @@ class ExpertParallel:
             if device.on_host and capacity is None and not invariant:
                 done = _small.dispatch(call, placement, request, alignment)
             batch, named = done or _steps.dispatch(call, placement, request, alignment, invariant)
+            if not device.on_host:
+                batch.handle._made = device.streams.current(), device.streams.record()
             self._context.dispatches += 1
             self._load += named
             return batch
@@ -108,9 +110,9 @@ class ExpertParallel:
         """Send new ``[..., H]`` tokens along the routes of an earlier dispatch."""
         with self._context.call("redispatch") as call:
             device = device_of(x=x, scale=scale)
-            plan = _inputs.plan_of(handle, self._placement, device)
-            scales = None if scale is None else device.inspect(scale)
-            terms = _inputs.token_terms(device.inspect(x), scales, plan.leading)
+            plan = _inputs.plan_of(call, handle, self._placement, device)
+            scales = None if scale is None else device.arrays.inspect(scale)
+            terms = _inputs.token_terms(device.arrays.inspect(x), scales, plan.leading)
             sources = _inputs.take_tokens(device, x, scale, plan.leading)
             call.agree(device, None, terms, serial=plan.serial, window=window_bytes(sources))
             return _steps.expand(call, handle, sources)
@@ -129,10 +131,10 @@ class ExpertParallel:
         """
         with self._context.call("combine") as call:
             device = device_of(y=y)
-            plan = _inputs.plan_of(handle, self._placement, device)
+            plan = _inputs.plan_of(call, handle, self._placement, device)
             rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
             out = _steps.reduce(call, device, plan, rows, as_flag("weighted", weighted))
-            return give_numbers(device, out, dtype)
+            return device.arrays.give(out, dtype)
 
     def dispatch_backward(
         self, grad_rows: Array, handle: Handle, *, grad_weights: Array | None = None
@@ -149,15 +151,15 @@ class ExpertParallel:
         """
         with self._context.call("dispatch_backward") as call:
             device = device_of(grad_rows=grad_rows, grad_weights=grad_weights)
-            plan = _inputs.plan_of(handle, self._placement, device)
+            plan = _inputs.plan_of(call, handle, self._placement, device)
             rows, dtype = _inputs.take_expert_rows(device, "grad_rows", grad_rows, plan)
             values = None
             if grad_weights is not None:
                 values = _inputs.take_row_values(device, "grad_weights", grad_weights, plan)
             grad_x = _steps.reduce(call, device, plan, rows, False, values is not None)
             if values is not None:
-                values = device.give(_steps.weight_gradients(call, plan.full, values))
-            return give_numbers(device, grad_x, dtype), values
+                values = device.arrays.give(_steps.weight_gradients(call, plan.full, values))
+            return device.arrays.give(grad_x, dtype), values
 
     def combine_backward(
         self, grad_out: Array, y: Array, handle: Handle, *, weighted: bool = True
@@ -176,7 +178,7 @@ class ExpertParallel:
         """
         with self._context.call("combine_backward") as call:
             device = device_of(grad_out=grad_out, y=y)
-            plan = _inputs.plan_of(handle, self._placement, device).full
+            plan = _inputs.plan_of(call, handle, self._placement, device).full
             weighted = as_flag("weighted", weighted)
             rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
             gradient = _inputs.take_output_gradient(device, grad_out, rows, plan)
@@ -184,8 +186,8 @@ class ExpertParallel:
                 call, device, plan, gradient, rows if weighted else None
             )
             if grad_weights is not None:
-                grad_weights = device.give(grad_weights)
-            return give_numbers(device, grad_y, dtype), grad_weights
+                grad_weights = device.arrays.give(grad_weights)
+            return device.arrays.give(grad_y, dtype), grad_weights
 
     def load(self, reset: bool = False) -> HostArray:
         """``[E]`` int64 slots that named each expert since the last reset, on all ranks together.

@@ -5,8 +5,9 @@ import hashlib
 import numpy as np
 
 from moempi.devices._arguments import Counts, as_counts
+from moempi.devices._buffer import Buffer
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, INT64, HostArray
-from moempi.devices._interface import Buffer, Device
 
 
 def as_owners(placement: Counts | None, num_experts: int, size: int) -> HostArray:
@@ -50,12 +51,12 @@ class Placement:
         """A row of experts for each rank, filled up with expert 0."""
         self.experts_by_rank[owner, self.local_index] = np.arange(len(owner))
         self._key = (rank * owned[owner] + self.local_index).astype(INT32)
-        self._uploaded: dict[str, tuple[Buffer, Buffer]] = {}
+        self._uploaded: tuple[object, tuple[Buffer, Buffer]] | None = None
 
     def tables(self, device: Device) -> tuple[Buffer, Buffer]:
         """Each expert's owner, and its index in the owner's ``[source, local expert]`` tables."""
-        tables = self._uploaded.get(device.place)
-        if tables is None:
-            tables = device.upload(self.owner), device.upload(self._key)
-            self._uploaded[device.place] = tables
-        return tables
+        stream = device.place, device.streams.current()  # No other may use them.
+        if self._uploaded is None or self._uploaded[0] != stream:
+            upload = device.arrays.upload
+            self._uploaded = stream, (upload(self.owner), upload(self._key))
+        return self._uploaded[1]

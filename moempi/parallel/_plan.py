@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,8 +10,11 @@ import numpy as np
 
 from moempi.comm._terms import Terms
 from moempi.devices._arguments import as_float, check_rows
+from moempi.devices._buffer import B, Buffer, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, INT64, DType, HostArray, wide_float
-from moempi.devices._interface import Buffer, Device, Routes, Segments, Shape
+from moempi.devices._kernels import Routes, Segments
+from moempi.devices._streams import Event
 from moempi.devices.cpu._arrivals import COUNTS, lay_out_arrivals
 from moempi.parallel._placement import Placement
 
@@ -79,11 +82,11 @@ class Layout:
     def offsets(self, table: Buffer) -> Buffer:
         return table[: self._experts + 1]
 
-    def segments(self, table: Buffer) -> Segments:
+    def segments(self, table: B) -> Segments[B]:
         """Each expert's real rows."""
         return Segments(table[: self._experts], table[self._experts + 1 : 2 * self._experts + 1])
 
-    def first_rows(self, table: Buffer) -> Buffer:
+    def first_rows(self, table: B) -> B:
         """Flat ``[W, L]`` row at which each rank's run for each expert starts."""
         return table[2 * self._experts + 1 : (len(self.theirs) + 2) * self._experts + 1]
 
@@ -92,7 +95,12 @@ class SlotMaps:
     """Maps for moving one value a slot. Between two ranks, slots go by expert and then by token."""
 
     def __init__(
-        self, device: Device, placement: Placement, routes: Routes, sent: HostArray, layout: Layout
+        self,
+        device: Device,
+        placement: Placement,
+        routes: Routes[Buffer],
+        sent: HostArray,
+        layout: Layout,
     ) -> None:
         order = placement.order
         by_rank = np.bincount(placement.owner, sent, placement.size).astype(INT64)
@@ -104,7 +112,7 @@ class SlotMaps:
         starts[experts] = sent[experts].cumsum() - sent[experts]
         self.home_runs = Segments(*_upload_tables(device, starts, sent))
         """Each expert's run among the home slots."""
-        self.home = device.place_slots(routes, self.home_runs, by_turn=False)
+        self.home = device.kernels.place_slots(routes, self.home_runs, by_turn=False)
         """``[T, K]`` index of each of this rank's slots."""
 
         lengths = layout.by_source[order].ravel()
@@ -112,13 +120,13 @@ class SlotMaps:
         *runs, first = _upload_tables(
             device, lengths.cumsum() - lengths, lengths, first_rows[order]
         )
-        self.rows = device.number_rows(Segments(*runs), self.traffic.visiting.total, first)
+        self.rows = device.kernels.number_rows(Segments(*runs), self.traffic.visiting.total, first)
         """The expert row of each visiting slot."""
 
 
 def _upload_tables(device: Device, *tables: HostArray) -> list[Buffer]:
     """Several small tables as flat int32 buffers, for the price of one."""
-    joined = device.upload(np.concatenate(tables, axis=None, dtype=INT32, casting="unsafe"))
+    joined = device.arrays.upload(np.concatenate(tables, axis=None, dtype=INT32, casting="unsafe"))
     stop = 0
     return [joined[stop : (stop := stop + table.size)] for table in tables]
 
@@ -128,6 +136,8 @@ class Handle:
     """The routes of one dispatch. It is opaque, and can be used any number of times."""
 
     _plan: Plan | SmallPlan
+    _made: tuple[Hashable, Event] | None = None
+    """On a GPU, the stream that made the plan, and the point at which it had."""
 
     def __repr__(self) -> str:
         return f"<handle of dispatch {self._plan.serial}>"
@@ -144,7 +154,7 @@ class Plan:
     """The tokens' axes."""
     ids: Buffer
     """``[T, K]`` routing after drops."""
-    routes: Routes
+    routes: Routes[Buffer]
     sent: HostArray
     """``[E]`` this rank's slots for each expert."""
     traffic: Traffic
@@ -165,15 +175,20 @@ class Plan:
     """``[R]`` negative at padding; None if there is none."""
     slot_sum: tuple[Buffer, Buffer] | None = None
     """With ``rank_invariant``: a token's home slots by ascending expert, and their weights."""
+    _slots: tuple[Hashable, SlotMaps] | None = None
 
     @property
     def full(self) -> Plan:
         """Itself; a ``SmallPlan`` has to work this out."""
         return self
 
-    @functools.cached_property
-    def slots(self) -> SlotMaps:
-        return SlotMaps(self.device, self.placement, self.routes, self.sent, self.layout)
+    def slots(self, device: Device) -> SlotMaps:
+        """Made when first needed, and for the current stream alone."""
+        stream = device.streams.current()
+        if self._slots is None or self._slots[0] != stream:
+            maps = SlotMaps(device, self.placement, self.routes, self.sent, self.layout)
+            self._slots = stream, maps
+        return self._slots[1]
 
 
 def weights_for(device: Device, weights: Buffer, rows: DType) -> Buffer:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from moempi.devices._arguments import check_routes, check_rows
+from moempi.devices._buffer import Buffer, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, INT64, HostArray
-from moempi.devices._interface import Buffer, Device, Routes, Shape
+from moempi.devices._kernels import Routes
 from moempi.devices.cpu._arrivals import COUNTS, CROSSING, TOKENS, tell_peers
 from moempi.parallel import _capacity
 from moempi.parallel._journeys import post_all
@@ -24,7 +26,7 @@ class Routing(NamedTuple):
     """One rank's routing, counted."""
 
     ids: Buffer
-    routes: Routes
+    routes: Routes[Buffer]
     sent: HostArray
     """``[E]`` slots for each expert."""
     numbers: HostArray
@@ -34,11 +36,13 @@ class Routing(NamedTuple):
 def count_routes(device: Device, placement: Placement, ids: Buffer) -> Routing:
     """Check and count ``[T, K]`` ids. This is where a dispatch waits for the device."""
     experts, by_rank = placement.num_experts, placement.experts_by_rank
-    routes = device.route(ids, experts, placement.tables(device)[0], placement.size)
-    tally = device.download(routes.tally)
+    routes, counted = device.kernels.route(
+        ids, experts, placement.tables(device)[0], placement.size
+    )
+    tally = counted.wait()
     numbers = np.empty((placement.size, COUNTS + by_rank.shape[1]), INT64)
     if tell_peers(tally, by_rank, len(ids), numbers):
-        check_routes(device, "topk_idx", ids, tally[-2:], experts)
+        check_routes(device, "topk_idx", ids, tally[-2:].tolist(), experts)
     return Routing(ids, routes, tally[:experts], numbers)
 
 
@@ -86,21 +90,21 @@ class Planner:
         visiting = Shares(theirs[:, CROSSING].tolist(), order)
         check_rows("arriving tokens", visiting.total)
         layout.table[-len(order) :] = home.starts
-        table = device.upload(layout.table)
+        table = device.arrays.upload(layout.table)
         starts, self._first_rows = table[-len(order) :], layout.first_rows(table)
-        self._outbox, tickets = device.write_tickets(
+        self._outbox, tickets = device.kernels.write_tickets(
             routing.routes, weights, *placement.tables(device), starts, home.total
         )
-        self._inbox = device.empty((visiting.total, self._outbox.shape[1]), INT32)
+        self._inbox = device.arrays.empty((visiting.total, self._outbox.shape[1]), INT32)
         labels = None
         if layout.padded:
-            labels = device.number_rows(layout.segments(table), layout.num_rows)
+            labels = device.kernels.number_rows(layout.segments(table), layout.num_rows)
         self.plan = Plan(
             placement=placement,
             device=device,
             serial=serial,
             leading=leading,
-            ids=device.duplicate(routing.ids),
+            ids=device.arrays.duplicate(routing.ids),
             routes=routing.routes,
             sent=routing.sent,
             traffic=Traffic(home, visiting),
@@ -108,9 +112,9 @@ class Planner:
             layout=layout,
             offsets=layout.offsets(table),
             tickets=tickets,
-            tokens=device.empty((visiting.total,), INT32),
-            rows=device.empty((visiting.total, weights.shape[1]), INT32),
-            weights=device.empty((layout.num_rows,), weights.dtype),
+            tokens=device.arrays.empty((visiting.total,), INT32),
+            rows=device.arrays.empty((visiting.total, weights.shape[1]), INT32),
+            weights=device.arrays.empty((layout.num_rows,), weights.dtype),
             labels=labels,
         )
 
@@ -121,7 +125,7 @@ class Planner:
         size = 4 * outbox.shape[1]
         # Every rank knows every T, so all agree on whether the tickets fit in the last round.
         if plan.device.on_host and max(plan.peer_tokens) * size <= call.PARCEL_BYTES:
-            call.commit([outbox[span].tobytes() for span in home.spans])
+            call.commit([np.asarray(outbox[span]).tobytes() for span in home.spans])
             start_rows()
             spans = visiting.spans
             parcels = [
@@ -134,14 +138,16 @@ class Planner:
             wait = post_all(call, outbox, home, inbox, visiting)
             start_rows()
             wait()
-        plan.device.read_tickets(inbox, self._first_rows, plan.tokens, plan.rows, plan.weights)
+        plan.device.kernels.read_tickets(
+            inbox, self._first_rows, plan.tokens, plan.rows, plan.weights
+        )
 
 
 def plan_slot_sum(plan: Plan, weights: Buffer) -> None:
     """Prepare for summing every row at home."""
-    device, slots = plan.device, plan.slots
-    slot_weights = device.empty((slots.traffic.home.total,), weights.dtype)
-    index = device.place_slots(
+    device, slots = plan.device, plan.slots(plan.device)
+    slot_weights = device.arrays.empty((slots.traffic.home.total,), weights.dtype)
+    index = device.kernels.place_slots(
         plan.routes, slots.home_runs, by_turn=True, weights=weights, row_weights=slot_weights
     )
     plan.slot_sum = index, slot_weights

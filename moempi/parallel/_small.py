@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from moempi.comm._terms import Terms
+from moempi.devices._buffer import Buffer, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, INT64, HostArray
-from moempi.devices._interface import Device, Shape
 from moempi.devices.cpu._arrivals import COUNTS, DECLINED, SLOT_WORDS
 from moempi.parallel._batch import Batch, make_batch
 from moempi.parallel._placement import Placement
@@ -25,7 +26,7 @@ from moempi.parallel._planning import Planner, count_routes
 if TYPE_CHECKING:
     from moempi.comm._call import Call
     from moempi.comm._mailbox import Half
-    from moempi.devices.cpu._device import CpuDevice
+    from moempi.devices.cpu._kernels import CpuKernels
 
 
 @dataclass(eq=False)
@@ -72,8 +73,9 @@ def dispatch(
     call: Call, placement: Placement, request: Request, alignment: int
 ) -> tuple[Batch, HostArray] | None:
     """The batch and this rank's slots for each expert; or None on all ranks, with the call open."""
-    _, terms, leading, _, ids, weights, _, _ = request
-    device = cast("CpuDevice", request.device)
+    device, terms, leading = request[:3]
+    ids, weights = np.asarray(request.ids), np.asarray(request.weights)
+    kernels = cast("CpuKernels", device.kernels)
     mailbox = call.mailbox(device, terms)
     if mailbox is None:
         return None
@@ -85,7 +87,7 @@ def dispatch(
     size, experts = placement.size, len(placement.local_experts)
     view = notes, most, placement.owner, placement.local_index, placement.rank
     theirs, starts = np.empty((size, COUNTS + experts), INT64), np.empty(size + 1, INT64)
-    visiting = device.count_notes(*view, ids.shape[1], theirs, starts)
+    visiting = kernels.count_notes(*view, ids.shape[1], theirs, starts)
     if visiting == DECLINED:
         return None
     layout = Layout(theirs, experts, alignment, extra=size)
@@ -106,35 +108,38 @@ def dispatch(
     )
     sent = np.empty(placement.num_experts, INT64)
     maps = plan.tokens, plan.rows, plan.weights.view(INT32), plan.partials, sent
-    device.read_notes(*view, starts, layout.first_rows(table), weights.itemsize // 4, *maps)
-    labels = device.number_rows(layout.segments(table), num_rows) if layout.padded else None
-    outs = [device.result((num_rows, box.shape[1]), box.dtype) for box in posted]
-    row_weights = device.duplicate(plan.weights)
+    kernels.read_notes(*view, starts, layout.first_rows(table), weights.itemsize // 4, *maps)
+    labels = device.kernels.number_rows(layout.segments(table), num_rows) if layout.padded else None
+    outs = [device.arrays.result((num_rows, box.shape[1]), box.dtype) for box in posted]
+    row_weights = device.arrays.duplicate(plan.weights)
     batch = make_batch(device, Handle(plan), outs, row_weights, layout.offsets(table))
     call.meet(mailbox, last=True)
-    device.scatter_rows(list(zip(posted, outs, strict=True)), plan.rows, plan.tokens, labels)
+    device.kernels.scatter_rows(
+        list(zip(posted, outs, strict=True)), plan.rows, plan.tokens, labels
+    )
     return batch, sent
 
 
 def _post(
-    device: CpuDevice, half: Half, placement: Placement, request: Request
+    device: Device, half: Half, placement: Placement, request: Request
 ) -> tuple[int, list[HostArray]]:
     """Post or decline. Returns the tokens that a rank has room for, and all ranks' sources."""
     (notes, space), sources, (count, topk) = half, request.sources, request.ids.shape
     rank, size, row_bytes = placement.rank, placement.size, 0
     for source in sources:
-        row_bytes += source.shape[1] * source.itemsize
+        row_bytes += source.shape[1] * source.dtype.itemsize
     # Leave room for each token's partial sums, or combine would need the full plan after all.
     most = len(space) // (size * min(topk or 1, size) * row_bytes or 1)
     most = min(most, (notes.shape[1] - 1) // (SLOT_WORDS * topk or 1))
     if count > most:
         notes[rank, 0] = DECLINED
         return most, []
-    device.write_note(request.ids, request.weights, placement.num_experts, notes, rank)
+    ids, weights = np.asarray(request.ids), np.asarray(request.weights)
+    cast("CpuKernels", device.kernels).write_note(ids, weights, placement.num_experts, notes, rank)
     posted, start = [], 0
     for source in sources:
         box = np.ndarray((size * most, source.shape[1]), source.dtype, space, start)
-        device.copy(source, box[rank * most : rank * most + count])
+        device.arrays.copy(source, box[rank * most : rank * most + count])
         posted.append(box)
         start += box.nbytes
     return most, posted
@@ -144,19 +149,21 @@ def reduce(
     call: Call,
     device: Device,
     plan: SmallPlan,
-    y: HostArray,
+    y: Buffer,
     weighted: bool,
     terms: Terms,
-) -> HostArray | None:
+) -> Buffer | None:
     """Sum ``[R, H]`` rows into their tokens in one round, unless the partial sums do not fit."""
     mailbox, rank, width = call.mailbox(device, terms, plan.serial), plan.placement.rank, y.shape[1]
-    if mailbox is None or plan.starts[-1] * width * y.itemsize > len(mailbox.current.rows):
+    if mailbox is None or plan.starts[-1] * width * y.dtype.itemsize > len(mailbox.current.rows):
         return None
-    out: HostArray = device.result((len(plan.partials), width), y.dtype)
+    out = device.arrays.result((len(plan.partials), width), y.dtype)
     sums = np.ndarray((plan.starts[-1], width), y.dtype, mailbox.current.rows)
     weights = weights_for(device, plan.weights, y.dtype) if weighted else None
-    device.reduce_rows(y, plan.rows, weights, sums[plan.starts[rank] : plan.starts[rank + 1]])
+    device.kernels.reduce_rows(
+        y, plan.rows, weights, sums[plan.starts[rank] : plan.starts[rank + 1]]
+    )
     call.meet(mailbox, last=True)
     mailbox.turn_over()
-    device.reduce_rows(sums, plan.partials, None, out)
+    device.kernels.reduce_rows(sums, plan.partials, None, out)
     return out.reshape((*plan.leading, width))

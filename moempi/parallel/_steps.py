@@ -10,8 +10,9 @@ import numpy as np
 
 from moempi.comm._terms import Terms
 from moempi.devices._arguments import as_float
+from moempi.devices._buffer import Buffer
+from moempi.devices._device import Device
 from moempi.devices._dtypes import INT64, DType, HostArray
-from moempi.devices._interface import Buffer, Device
 from moempi.parallel import _small
 from moempi.parallel._batch import Batch, make_batch
 from moempi.parallel._journeys import Outbound, bring_home, values_home, window_bytes
@@ -45,8 +46,8 @@ def expand(
 ) -> Batch:
     """Send tokens, and their scales if there are two sources, to their rows. Commits."""
     device, plan = call.device, handle._plan.full
-    outs = [device.result((plan.layout.num_rows, it.shape[1]), it.dtype) for it in sources]
-    weights = device.result(plan.weights.shape, plan.weights.dtype)
+    outs = [device.arrays.result((plan.layout.num_rows, it.shape[1]), it.dtype) for it in sources]
+    weights = device.arrays.result(plan.weights.shape, plan.weights.dtype)
     batch = make_batch(device, handle, outs, weights, plan.offsets)
     outbound = Outbound(call, plan, sources)
     if planner is None:
@@ -55,8 +56,8 @@ def expand(
     else:
         planner.deliver(call, outbound.start)
     for part, rows, index, labels in outbound.parts():
-        device.scatter_rows(list(zip(part, outs, strict=True)), rows, index, labels)
-    device.copy(plan.weights, weights)
+        device.kernels.scatter_rows(list(zip(part, outs, strict=True)), rows, index, labels)
+    device.arrays.copy(plan.weights, weights)
     return batch
 
 
@@ -89,16 +90,17 @@ def _reduce(
         weights = weights_for(device, plan.weights, y.dtype) if weighted else None
 
         def make(span: slice, out: Buffer) -> None:
-            device.reduce_rows(y, plan.rows[span], weights, out)
+            device.kernels.reduce_rows(y, plan.rows[span], weights, out)
     else:
-        traffic, index = plan.slots.traffic, plan.slot_sum[0]
+        slots = plan.slots(device)
+        traffic, index = slots.traffic, plan.slot_sum[0]
         home_weights = weights_for(device, plan.slot_sum[1], y.dtype) if weighted else None
 
         def make(span: slice, out: Buffer) -> None:
-            device.gather_rows(y, plan.slots.rows[span], out)
+            device.kernels.gather_rows(y, slots.rows[span], out)
 
     width = y.shape[1]
-    out = device.result((len(index), width), y.dtype)
+    out = device.arrays.result((len(index), width), y.dtype)
     their_starts = call.agree(
         device,
         np.array(traffic.home.starts, INT64)[:, None],
@@ -109,11 +111,11 @@ def _reduce(
     inbox, whole = bring_home(call, plan.placement, traffic, their_starts.ravel().tolist(), y, make)
     own, place = traffic.visiting.spans[call.link.rank], traffic.home.spans[call.link.rank]
     if not whole and plan.slot_sum is None:
-        device.reduce_twice(y, plan.rows[own], weights, inbox, place, index, out)
+        device.kernels.reduce_twice(y, plan.rows[own], weights, inbox, place, index, out)
     else:
         if not whole:
             make(own, inbox[place])
-        device.reduce_rows(inbox, index, home_weights, out)
+        device.kernels.reduce_rows(inbox, index, home_weights, out)
     return out.reshape((*plan.leading, width))
 
 
@@ -123,24 +125,26 @@ def differentiate_sum(
     """The gradients of ``reduce``'s rows and, if ``y`` is given for a weighted sum, its weights."""
     terms = {"dtype": gradient.dtype, "width": gradient.shape[1], "weighted_flag": y is not None}
     call.agree(device, None, terms, serial=plan.serial, window=window_bytes([gradient]))
-    out = device.result((plan.layout.num_rows, gradient.shape[1]), gradient.dtype)
+    out = device.arrays.result((plan.layout.num_rows, gradient.shape[1]), gradient.dtype)
     if y is not None:
         weights = weights_for(device, plan.weights, y.dtype)
-        dots = device.empty(weights.shape, weights.dtype)
+        dots = device.arrays.empty(weights.shape, weights.dtype)
     outbound = Outbound(call, plan, [gradient])
     call.commit()
 
     outbound.start()
     for (source,), rows, index, labels in outbound.parts():
         if y is None:
-            device.scatter_rows([(source, out)], rows, index, labels)
+            device.kernels.scatter_rows([(source, out)], rows, index, labels)
         else:
-            device.scatter_gradient(source, rows, index, labels, weights, y, out, dots)
+            device.kernels.scatter_gradient(source, rows, index, labels, weights, y, out, dots)
     return out, None if y is None else weight_gradients(call, plan, dots)
 
 
 def weight_gradients(call: Call, plan: Plan, values: Buffer) -> Buffer:
     """``[R]`` values as ``[..., K]`` on their tokens' ranks, as the next stage of a call."""
     call.reopen()
-    out = values_home(call, plan.slots, as_float(call.device, values, plan.weights.dtype))
+    out = values_home(
+        call, plan.slots(call.device), as_float(call.device, values, plan.weights.dtype)
+    )
     return out.reshape((*plan.leading, out.shape[1]))

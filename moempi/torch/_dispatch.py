@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moempi.devices._arguments import as_flag
-from moempi.devices._interface import Array
+from moempi.devices._buffer import Array
 from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
 from moempi.parallel._batch import Batch
 from moempi.parallel._layer import ExpertParallel

@@ -27,13 +27,13 @@ def copy_from_first_rank(context: Context, operation: str, tensor: torch.Tensor)
     """Overwrite a tensor, which has one shape and dtype on all ranks, with rank 0's."""
     with context.call(operation) as call:
         device = device_of(out=tensor)
-        buffer = device.take(tensor)
+        buffer = device.arrays.take(tensor)
         call.agree(device, last=True)
         if call.link.rank == 0:
-            call.post([(peer, buffer.reshape(-1)) for peer in call.link.peers], [])()
+            call.post([(peer, buffer.reshape((-1,))) for peer in call.link.peers], [])()
         else:
-            call.post([], [(0, buffer.reshape(-1))])()
-            device.put_back(buffer, tensor)
+            call.post([], [(0, buffer.reshape((-1,)))])()
+            device.arrays.put_back(buffer, tensor)
 
 
 @contextlib.contextmanager

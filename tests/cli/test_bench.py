@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from moempi.cli.bench._command import ROWS
-from tests.jobs import describe, run_job
+from tests.jobs import ROOT, describe, run_job
+from tests.release import released
 
 pytestmark = pytest.mark.job
 
@@ -153,3 +154,20 @@ def test_bad_flags_are_refused_before_any_work(flags, message):
     assert result.returncode in (1, 2), describe(result)
     assert message in result.stderr
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+
+
+def test_the_hosts_rows_say_that_they_are_no_gpu_figures():
+    result = bench(1, "--rows", "host")
+    lines = [line for line in result.stdout.splitlines() if line.startswith("host_")]
+    assert len(lines) == 5, describe(result)
+    assert all(line.endswith("host side only, no GPU figure") for line in lines)
+
+
+def test_the_host_side_is_compared_with_the_release():
+    released()
+    result = run_job(ROOT / "scripts/compare_release.py", None, *TINY, "--json")
+    rows = rows_of(result)
+    assert len(rows) == 5
+    for row in rows:
+        assert row["host_only"]
+        assert row["speedup"] == pytest.approx(row["released_seconds"] / row["seconds"])

@@ -161,6 +161,18 @@ def test_on_emulated_gpus(run, emulated_gpus, transport):
     assert data["transport"] == transport.replace("auto", "nccl" if WORLD.size > 1 else "mpi")
 
 
+@pytest.mark.parametrize("words", [("--width", 16), pytest.param((), marks=pytest.mark.long)])
+def test_the_main_job_gives_the_cpus_bits_on_the_cuda_path(command, emulated_gpus, words):
+    """On the whole of the shipped routing."""
+    on_cpu, on_gpu = (
+        command("run", "--device", device, "--steps", 1, "--json", *words)
+        for device in ("cpu", "gpu")
+    )
+    assert (on_cpu.status, on_gpu.status) == (0, 0)
+    assert (on_gpu.data["device"], on_gpu.data["checksum"]) == ("gpu", on_cpu.data["checksum"])
+    assert emulated_gpus.runtime.counters.launches
+
+
 @pytest.mark.gpu
 def test_on_real_gpus(run):
     Gpu()

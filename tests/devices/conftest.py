@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from moempi.devices.cuda import _launch, _rows, _sort
+from moempi.devices.cuda._launch import tuned
 from tests.devices.rig import Rig
 
 
@@ -16,9 +16,8 @@ def rng():
 
 
 @pytest.fixture(params=["usual", "few_blocks"])
-def grids(request, monkeypatch):
+def grids(request):
     """Run again with launch limits so low that small inputs take the paths of huge ones."""
-    if request.param == "few_blocks":
-        monkeypatch.setattr(_launch, "MAX_BLOCKS", 2)
-        monkeypatch.setattr(_sort, "MAX_CHUNKS", 3)
-        monkeypatch.setattr(_rows, "BUSY_TEAMS", 1)
+    few = {"max_blocks": 2, "max_chunks": 3, "busy_teams": 1}
+    with tuned(**few if request.param == "few_blocks" else {}):
+        yield

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from moempi.devices._interface import Routes
+from moempi.devices._kernels import Routes
 
 
 def first_of(flags):
@@ -41,19 +41,19 @@ def check_ids(ids, num_experts):
 
 
 def route(ids, num_experts, owner=None, num_ranks=0):
-    """Routes on the host. Where the interface leaves a choice, this is one of the answers."""
+    """Routes and their tally. Where the interface leaves a choice, this is one of the answers."""
     expert, faults = check_ids(ids, num_experts)
     turn = expert.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.int32)
     position, totals, _ = rank_slots(expert, num_experts)
     if owner is None:
-        return Routes(expert, turn, position, None, None, np.append(totals, faults))
+        return Routes(expert, turn, position, None, None), np.append(totals, faults)
     rank = np.full(ids.shape, -1, np.int32)
     for t, row in enumerate(expert):
         ranks = sorted({r for r in owner[row[row >= 0]].tolist() if 0 <= r < num_ranks})
         rank[t, len(row) - len(ranks) :] = ranks
     rank_position, rank_totals, _ = rank_slots(rank, num_ranks)
     tally = np.concatenate([totals, rank_totals, faults])
-    return Routes(expert, turn, position, rank, rank_position, tally)
+    return Routes(expert, turn, position, rank, rank_position), tally
 
 
 def in_order(rows):

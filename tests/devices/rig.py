@@ -3,7 +3,7 @@
 import numpy as np
 
 from moempi.devices._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from moempi.devices._interface import Routes, Segments
+from moempi.devices._kernels import Routes, Segments
 from moempi.devices._lookup import device_of
 
 FLOATS = [FLOAT16, BFLOAT16, FLOAT32, FLOAT64]
@@ -25,10 +25,10 @@ class Rig:
         start = -memory.ctypes.data % 16 + offset * values.itemsize
         copy = np.ndarray(values.shape, values.dtype, memory, start)
         copy[...] = values
-        return self.device.take(self.backend.put(copy))
+        return self.device.arrays.take(self.backend.put(copy))
 
     def get(self, buffer):
-        return None if buffer is None else self.device.download(buffer).copy()
+        return None if buffer is None else self.device.arrays.download(buffer).copy()
 
     def segments(self, starts, lengths):
         return Segments(self.put(starts, np.int32), self.put(lengths, np.int32))

@@ -40,7 +40,7 @@ def test_bounds_checks_reach_the_vector_intrinsics():
 import numpy as np
 from moempi.devices._lookup import host_device
 short, out = np.ones((2, 63), "f4"), np.ones((1, 64), "f4")
-host_device().reduce_rows(short, np.ones((1, 1), "i4"), None, out)
+host_device().kernels.reduce_rows(short, np.ones((1, 1), "i4"), None, out)
 """
     assert "IndexError" in run_job(program, None, env={"NUMBA_BOUNDSCHECK": 1}).stderr
 

@@ -8,6 +8,7 @@ import pytest
 from moempi.devices._dtypes import BFLOAT16, INT32
 from moempi.devices._limits import MAX_ROWS
 from moempi.devices.cuda import _device, _launch, _rows, _sort
+from moempi.devices.cuda._streams import MOST_HELD
 from tests.devices.rig import assert_same, routing
 from tests.emulator.backend import Emulated
 
@@ -35,46 +36,49 @@ def cost(backend):
     return measure
 
 
-@pytest.mark.parametrize(("num_tokens", "launches"), [(0, 0), (1, 1), (128, 1), (4096, 2)])
+@pytest.mark.parametrize(("num_tokens", "launches"), [(0, 1), (1, 1), (128, 1), (4096, 2)])
 def test_routing_takes_two_launches_at_most(rig, rng, cost, num_tokens, launches):
     ids, owner = rig.put(routing(rng, num_tokens, 8, 256)), rig.put(np.arange(256) // 32, INT32)
-    spent = cost(rig.device.route, ids, 256, owner, 8)
-    assert (spent.launches, spent.waits, spent.copies) == (launches, 0, 0)
-    assert spent.fills == 0 or not num_tokens
+    spent = cost(rig.device.kernels.route, ids, 256, owner, 8)
+    assert (spent.launches, spent.waits, spent.copies, spent.fills) == (launches, 0, 0, 0)
 
 
 @pytest.mark.parametrize("num_keys", [8, 2000, 30_000, 200_000])
 def test_sorting_needs_memory_for_slots_plus_keys(rig, rng, cost, num_keys):
-    spent = cost(rig.device.rank_slots, rig.put(rng.integers(0, num_keys, 70_000)), num_keys)
+    spent = cost(
+        rig.device.kernels.rank_slots, rig.put(rng.integers(0, num_keys, 70_000)), num_keys
+    )
     assert spent.peak_bytes <= 32 * (70_000 + num_keys)
 
 
 @pytest.mark.parametrize(("num_rows", "launches"), [(0, 0), (6, 1)])
 def test_tokens_scales_and_padding_share_a_launch(rig, cost, num_rows, launches):
     def pair(width, dtype):
-        return rig.put(np.ones((2, width), dtype)), rig.device.empty((num_rows, width), dtype)
+        return rig.put(np.ones((2, width), dtype)), rig.device.arrays.empty(
+            (num_rows, width), dtype
+        )
 
     maps = rig.put([[0, 1], [2, 3]], INT32), None, rig.put([0, 0, 1, 1, -1, -1][:num_rows], INT32)
-    spent = cost(rig.device.scatter_rows, [pair(256, BFLOAT16), pair(2, INT32)], *maps)
+    spent = cost(rig.device.kernels.scatter_rows, [pair(256, BFLOAT16), pair(2, INT32)], *maps)
     assert (spent.launches, spent.fills, spent.allocations, spent.waits) == (launches, 0, 0, 0)
 
 
 def test_taking_a_contiguous_array_costs_nothing(rig, cost):
     array = rig.backend.put(np.ones((4, 6), BFLOAT16)[1:])
-    spent = cost(lambda: rig.device.put_back(rig.device.take(array), array))
+    spent = cost(lambda: rig.device.arrays.put_back(rig.device.arrays.take(array), array))
     assert spent.launches == spent.copies == spent.allocations == 0
 
 
 def test_only_a_download_waits(rig, cost):
-    assert cost(rig.device.upload, np.arange(5)).waits == 0
-    assert cost(rig.device.download, rig.put(np.arange(5))).waits == 1
+    assert cost(rig.device.arrays.upload, np.arange(5)).waits == 0
+    assert cost(rig.device.arrays.download, rig.put(np.arange(5))).waits == 1
 
 
 def test_an_upload_keeps_its_staging_until_the_copy_has_run(rig):
     runtime, values = rig.backend.runtime, [np.full(100, i) for i in range(3)]
     _device.release_memory()
     before = runtime.counters.pinned_bytes
-    buffers = [rig.device.upload(part) for part in values]
+    buffers = [rig.device.arrays.upload(part) for part in values]
     assert runtime.counters.pinned_bytes > before
     for buffer, part in zip(buffers, values, strict=True):
         assert_same(rig.get(buffer), part)
@@ -84,20 +88,20 @@ def test_an_upload_keeps_its_staging_until_the_copy_has_run(rig):
 
 def test_staging_does_not_pile_up(rig):
     for _ in range(50):
-        rig.get(rig.device.upload(np.zeros(1000, np.uint8)))
+        rig.get(rig.device.arrays.upload(np.zeros(1000, np.uint8)))
     held = rig.backend.runtime.counters.pinned_bytes
     _device.release_memory()
-    assert held - rig.backend.runtime.counters.pinned_bytes == 1000
+    assert 0 < held - rig.backend.runtime.counters.pinned_bytes <= 1000 * MOST_HELD
 
 
 @pytest.mark.parametrize("num_tokens", [1, 128, 4096, 65_536, MAX_ROWS])
 @pytest.mark.parametrize("row_length", [1, 3, 31, 128, 896, 2**32])
 def test_teams_fill_the_chip_and_waste_few_threads(num_tokens, row_length):
-    teams = _rows.form_teams(num_tokens, row_length, _rows.MOVE_DEPTH)
-    lanes, pieces = teams.block[0], num_tokens * teams.pieces(row_length)
+    teams = _rows.form_teams(num_tokens, row_length, False)
+    lanes, pieces = teams.block[0], num_tokens * -(-row_length // teams.span)
     assert lanes * teams.block[1] == _rows.ROW_THREADS
     assert lanes < 2 * row_length
-    assert pieces >= _rows.BUSY_TEAMS or teams.span == lanes
+    assert pieces >= _launch.Tuning().busy_teams or teams.span == lanes
     assert 1 <= _launch.blocks_for(pieces, teams.block[1]) < 2**31
 
 

@@ -4,30 +4,35 @@ CuPy's arrays, pointers and errors are the real ones. Each call that needs a dri
 stand-in, which accepts only the arguments that the real function's signature does.
 """
 
+import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import re
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import moempi
 from moempi import moe_permute
 from moempi.devices._dtypes import BFLOAT16
 from moempi.devices._lookup import device_of
-from moempi.devices.cuda import _cupy, _nvrtc
-from moempi.devices.cuda._array import DeviceArray
+from moempi.devices.cuda import _cupy, _device, _nvrtc
 from moempi.devices.cuda._device import CudaDevice
 from moempi.devices.cuda._runtime import COMPILE_OPTIONS
 from tests.backends import missing
 
 SOURCE = "template <int N> __global__ void scale(float* x) { x[0] *= N; }"
 ADDRESS = 1 << 40
+NEED_NO_CONTEXT = ("get_current_stream", "getDeviceProperties", "deviceGetPCIBusId")
 
 
 @pytest.fixture
@@ -50,17 +55,28 @@ def signature_of(function):
         return inspect.signature(eval(f"lambda {re.sub(r'[a-z_]+ (?=[a-z])', '', listed)}: 0"))
 
 
+class Thread(threading.local):
+    context = 0
+    """None at first, and then the GPU's index plus 1."""
+
+
 class Driver:
-    """Two GPUs, of which 0 is current. ``calls`` has each call's name, GPU and named arguments."""
+    """Two GPUs. ``calls`` has each call's name, GPU and named arguments."""
 
     def __init__(self, cupy, monkeypatch):
-        self.current, self.calls, self.uuid = 0, [], bytes(range(1, 17))
+        self.thread, self.calls, self.uuid = Thread(), [], bytes(range(1, 17))
+        self.contexts = set()
+        """The GPUs on which a call has made one."""
         self.cupy, self.capturing, self.event_status = cupy, False, 0
         self.streams = [cupy.cuda.stream._BaseStream(100 + gpu, gpu) for gpu in range(2)]
-        cuda, api = cupy.cuda, cupy.cuda.runtime
+        cuda, api, events = cupy.cuda, cupy.cuda.runtime, itertools.count(5)
         monkeypatch.setattr(api, "getDevice", lambda: self.current)
+        monkeypatch.setattr(api, "setDevice", self.set_device)
+        monkeypatch.setattr(cuda.driver, "ctxGetCurrent", lambda: self.thread.context)
+        monkeypatch.setattr(
+            cuda.driver, "ctxSetCurrent", functools.partial(setattr, self.thread, "context")
+        )
         monkeypatch.setattr(cuda, "Device", self._device_class(cuda.Device))
-        event = SimpleNamespace(ptr=5, record=self._method(cuda.Event.record))
         module = SimpleNamespace(get_function=self._method(cupy.RawModule.get_function, self._load))
         pool = SimpleNamespace(free_all_blocks=self._method(cuda.MemoryPool.free_all_blocks))
         pinned = SimpleNamespace(
@@ -77,12 +93,23 @@ class Driver:
             (cuda, "alloc", self.memory),
             (cuda, "alloc_pinned_memory", self._pinned),
             (cuda, "get_current_stream", lambda device_id: self.streams[device_id]),
-            (cuda, "Event", lambda **flags: event),
+            (api, "eventCreateWithFlags", lambda flags: next(events)),
+            (api, "eventRecord", None),
+            (api, "eventSynchronize", None),
+            (api, "streamWaitEvent", None),
             (cupy, "RawModule", lambda path: module),
             (cupy, "get_default_memory_pool", lambda: pool),
             (cupy, "get_default_pinned_memory_pool", lambda: pinned),
         ]:
             monkeypatch.setattr(owner, name, self._stand_in(getattr(owner, name), effect))
+
+    @property
+    def current(self):
+        return max(self.thread.context - 1, 0)
+
+    def set_device(self, device):
+        self.contexts.add(device)
+        self.thread.context = device + 1
 
     def named(self, name):
         return [(gpu, arguments) for called, gpu, arguments in self.calls if called == name]
@@ -96,6 +123,8 @@ class Driver:
             arguments = signature_of(real).bind(*instance, *given, **options).arguments
             arguments.pop("self", None)
             self.calls.append((real.__name__, self.current, arguments))
+            if real.__name__ not in NEED_NO_CONTEXT:
+                self.contexts.add(self.current)
             return effect and effect(**arguments)
 
         return call
@@ -121,13 +150,7 @@ class Driver:
                 self.id = device
 
             def use(self):
-                driver.current = self.id
-
-            def __enter__(self):
-                self.previous, driver.current = driver.current, self.id
-
-            def __exit__(self, *error):
-                driver.current = self.previous
+                driver.set_device(self.id)
 
         assert all(hasattr(real, name) for name in dir(Device) if not name.startswith("__"))
         return Device
@@ -136,14 +159,16 @@ class Driver:
 @pytest.fixture
 def driver(cupy, monkeypatch, tmp_path):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(_cupy, "_devices", {})
+    monkeypatch.setattr(_cupy, "gpu_devices", {})
+    monkeypatch.setattr(_device, "_devices", weakref.WeakSet())
     return Driver(cupy, monkeypatch)
 
 
 @pytest.fixture
 def runtime(driver):
     yield _cupy.CupyRuntime(1)
-    assert driver.current == 0
+    assert driver.thread.context == 0
+    assert driver.contexts <= {1}
 
 
 class OtherStream(_cupy.CupyRuntime):
@@ -156,15 +181,19 @@ def test_all_work_goes_to_its_own_gpu_and_stream(cupy, driver, kind, stream):
     runtime, arguments = kind(1), [np.uint64(ADDRESS)]
     runtime.copy(16, 32, 8)
     runtime.fill(16, 255, 8)
-    runtime.record()
+    event = runtime.record()
+    runtime.wait(event)
+    event.synchronize()
     runtime.kernel(SOURCE, "scale<2>")((3,), (32, 4), arguments)
     runtime.synchronize()
     direction = cupy.cuda.runtime.memcpyDefault
     wanted = {
         "memcpyAsync": {"dst": 16, "src": 32, "size": 8, "kind": direction, "stream": stream},
         "memsetAsync": {"ptr": 16, "value": 255, "size": 8, "stream": stream},
-        "Event": {"disable_timing": True},
-        "record": {"stream": _cupy._Stream(stream)},
+        "eventCreateWithFlags": {"flags": cupy.cuda.runtime.eventDisableTiming},
+        "eventRecord": {"event": 5, "stream": stream},
+        "streamWaitEvent": {"stream": stream, "event": 5},
+        "eventSynchronize": {"event": 5},
         "get_function": {"name": "_Z5scaleILi2EEvPf"},
         "__call__": {
             "grid": (3,),
@@ -180,11 +209,64 @@ def test_all_work_goes_to_its_own_gpu_and_stream(cupy, driver, kind, stream):
     assert driver.current == 0
 
 
+@pytest.mark.parametrize("current", [None, 0, 1])
+def test_a_call_makes_no_context_on_another_gpu(cupy, driver, monkeypatch, current):
+    monkeypatch.setattr(_cupy, "cached_kernel", lambda *_: _nvrtc.Binary("kernel", b""))
+    driver.thread.context = 2
+    x, ids = (cupy.ndarray((4, 2), dtype, driver.memory(32)) for dtype in ("f4", "i4"))
+    before = driver.thread.context = 0 if current is None else current + 1
+    assert moe_permute(x, None, ids, x, 2, [4, 4], check=False).tokens.data.device_id == 1
+    moempi.release_memory()
+    assert (driver.contexts, driver.thread.context) == ({1}, before)
+    assert len(driver.named("__call__")) == 3
+
+
+def test_events_are_reused(driver, runtime):
+    kept = runtime.record()
+    assert [runtime.record().handle for _ in range(3)] == [kept.handle + 1] * 3
+
+
+def test_a_side_stream_is_cupys_current_one_on_its_own_gpu(cupy, driver, runtime, monkeypatch):
+    seen = []
+
+    @contextlib.contextmanager
+    def stream(**options):
+        seen.append((driver.current, options))
+        yield
+
+    assert all(f"{name} (" in cupy.cuda.Stream.__doc__ for name in ("non_blocking", "priority"))
+    monkeypatch.setattr(cupy.cuda, "Stream", stream)
+    with runtime.use_stream(runtime.new_stream()):
+        assert seen == [(1, {"non_blocking": True, "priority": -1})]
+
+
+def test_each_threads_default_stream_has_a_name_of_its_own(cupy, driver, runtime):
+    streams = CudaDevice(runtime).streams
+    driver.streams[1] = cupy.cuda.Stream.ptds
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(streams.current).result() != streams.current() == streams.current()
+
+
+def test_the_benchmark_idles_on_real_arrays(cupy, driver):
+    from moempi.cli.bench._idle import idling
+
+    x, ids = (cupy.ndarray((4, 2), dtype, driver.memory(32)) for dtype in ("f4", "i4"))
+    real = device_of(x=x)
+    with idling(_cupy.gpu_devices, _cupy.CupyRuntime, 0, np.array([4, 4, -1, -1, 8])):
+        assert moe_permute(x, None, ids, x, 2).tokens.shape == (8, 2)
+    assert {name for name, _, _ in driver.calls} <= {
+        "alloc",
+        "get_current_stream",
+        "streamIsCapturing",
+    }
+    assert device_of(x=x) is real
+
+
 def test_cupy_takes_our_arguments_and_stream(cupy):
     """An unloaded function gets as far as the driver, and anything it cannot pass fails sooner."""
     cuda = cupy.cuda
     launch = functools.partial(cuda.Function.__new__(cuda.Function), (1,), (1,))
-    arguments = (np.uint64(2**63), np.int64(-1), np.float32(1), np.zeros(1, [("a", "i8", 128)]))
+    arguments = (2**62, -1, None, np.float32(1), np.zeros(1, [("a", "i8", 128)]))
     with pytest.raises((cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)):
         launch(arguments, stream=_cupy._Stream(0))
     with pytest.raises(AttributeError, match="ptr"):
@@ -194,7 +276,7 @@ def test_cupy_takes_our_arguments_and_stream(cupy):
 def test_an_event_tells_a_fault_from_unfinished_work(cupy, driver, runtime):
     error, event = cupy.cuda.runtime.CUDARuntimeError, runtime.record()
     assert event.done
-    assert driver.named("eventQuery") == [(0, {"event": 5})]
+    assert driver.named("eventQuery") == [(1, {"event": 5})]
     driver.event_status = _cupy._NOT_READY
     assert "cudaErrorNotReady" in str(error(driver.event_status))
     assert not event.done
@@ -206,19 +288,19 @@ def test_an_event_tells_a_fault_from_unfinished_work(cupy, driver, runtime):
 def test_a_graph_holds_the_memory_that_its_replays_use(driver, runtime):
     device, stream = CudaDevice(runtime), driver.streams[1]
     assert stream._graph_host_funcargs is None
-    device.upload(np.arange(3))
+    device.arrays.upload(np.arange(3))
     driver.calls.clear()
     driver.capturing, stream._graph_host_funcargs = True, []
-    buffer = device.upload(np.arange(3))
+    buffer = device.arrays.upload(np.arange(3))
     memory, staging = stream._graph_host_funcargs
     assert memory is buffer.owner
     assert staging.view(np.int64).tolist() == [0, 1, 2]
-    assert driver.named("eventQuery") == driver.named("record") == []
+    assert driver.named("eventQuery") == driver.named("eventRecord") == []
     del staging
     stream._graph_host_funcargs = None
     assert driver.last_pinned() is None
     driver.capturing = False
-    device.release_memory()
+    moempi.release_memory()
 
 
 def test_another_librarys_graph_holds_its_memory_for_good(driver):
@@ -259,26 +341,25 @@ def test_compiling_through_cupy_would_flush_subnormals(cupy):
 @pytest.mark.parametrize("shape", [(), (0, 5), (3, 5)])
 def test_wraps_and_describes_real_arrays(cupy, runtime, shape):
     like = np.empty(shape, BFLOAT16)
-    address, owner = runtime.allocate(like.nbytes)
-    array = runtime.wrap(DeviceArray(address, shape, BFLOAT16, owner))
+    address, array = runtime.new_array(shape, BFLOAT16, like.nbytes)
     assert type(array) is cupy.ndarray
-    assert array.data.mem is owner.mem
+    assert runtime.resized(array, (like.size,)).data.mem is array.data.mem
+    assert runtime.inspect(array) == (shape, BFLOAT16)
     assert array.data.device_id == 1
-    found, found_shape, strides, dtype = runtime.describe(array)
+    _, found, found_shape, strides, dtype = runtime.describe(array)
     assert (found, found_shape, dtype) == (address, shape, BFLOAT16)
     assert strides == like.strides or not like.size
 
 
 def test_describes_a_view_from_its_first_element(runtime):
-    address, owner = runtime.allocate(60)
-    array = runtime.wrap(DeviceArray(address, (6, 5), BFLOAT16, owner)[2:])
-    assert runtime.describe(array[::-1, 1:]) == (address + 52, (4, 4), (-10, 2), BFLOAT16)
+    address, array = runtime.new_array((6, 5), BFLOAT16, 60)
+    assert runtime.describe(array[:1:-1, 1:])[1:] == (address + 52, (4, 4), (-10, 2), BFLOAT16)
 
 
 def test_has_one_device_for_each_gpu(cupy, driver):
     arrays = []
     for gpu in (0, 1, 0):
-        driver.current = gpu
+        driver.set_device(gpu)
         arrays.append(cupy.ndarray((2,), np.float32, driver.memory(8)))
     first, second, third = (device_of(x=array) for array in arrays)
     assert first is third

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moempi.devices._interface import Routes
+from moempi.devices._kernels import Routes, RowLayout
 from moempi.devices._limits import MAX_ROWS
 from tests.devices import reference
 from tests.devices.rig import INTEGERS, assert_same, garbage, routing, untouched
@@ -14,32 +14,61 @@ each_shape = pytest.mark.parametrize("shape", [(0, 3), (4, 0), (1, 1), (150, 5)]
 
 
 def garbage_routes(rng, shape, limit):
-    return Routes(*(garbage(rng, shape, limit) for _ in range(5)), np.zeros(2, np.int64))
+    return Routes(*(garbage(rng, shape, limit) for _ in range(5)))
+
+
+def check_row_maps(rig, ids, weights, num_experts, layout):
+    routes, tally = reference.route(ids, num_experts)
+    counts = tally[:-2].tolist()
+    claims = counts if layout.claimed is None else layout.claimed.tolist()
+    owned = [-(-min(claim, MAX_ROWS) // layout.alignment) * layout.alignment for claim in claims]
+    starts = reference.starts_of(owned)
+    rows, dense = np.full(ids.shape, -1, np.int32), np.full((len(ids), num_experts), -1, np.int32)
+    row_weights, labels = (
+        np.zeros(layout.num_rows, weights.dtype),
+        np.full(layout.num_rows, -1, "i4"),
+    )
+    for (t, k), expert in np.ndenumerate(routes.expert):
+        row = starts[expert] + routes.position[t, k]
+        if expert >= 0 and routes.position[t, k] < claims[expert] and row < layout.num_rows:
+            rows[t, k] = dense[t, expert] = row
+            row_weights[row], labels[row] = weights[t, k], expert
+
+    given = rig.put(ids), rig.put(weights), num_experts, layout
+    maps = rig.device.kernels.map_rows(*given, labels=True, tally=True)
+    assert_same(maps.tally.wait(), np.append(tally, sum(owned)))
+    for buffer, wanted in zip(maps, (rows, dense, row_weights, labels), strict=False):
+        assert_same(rig.get(buffer), wanted)
+    bare = rig.device.kernels.map_rows(*given, labels=False, tally=False)
+    assert bare.labels is bare.tally is None
+    assert_same(rig.get(bare.weights)[labels >= 0], row_weights[labels >= 0])
 
 
 @pytest.mark.parametrize(
-    ("num_experts", "alignment", "num_rows", "highest"),
+    ("shape", "num_experts", "alignment", "num_rows", "highest_claim"),
     [
-        (0, 1, 5, 9),
-        (5, 4, 0, 9),
-        (700, 1, MAX_ROWS, 9),
-        (700, 7, 3000, 9),
-        (5, 2**40, 100, 9),
-        (300, 128, MAX_ROWS, 2**24),
-        (300, 128, MAX_ROWS, 2**63 - 1),
+        ((0, 3), 5, 1, 5, None),
+        ((4, 0), 5, 4, 0, None),
+        ((150, 5), 700, 1, 750, None),
+        ((500, 5), 700, 7, 3000, None),
+        ((500, 5), 11, 128, 4000, 300),
+        ((9, 300), 5000, 2, 5000, 3),
+        ((30, 2), 5, MAX_ROWS, 100, None),
+        ((30, 2), 300, 128, 100, 2**63 - 1),
     ],
 )
-def test_lays_experts_out(rig, rng, num_experts, alignment, num_rows, highest):
-    counts, claimed = rng.integers(0, highest, (2, num_experts))
-    claimed[::4] = 0
-    start, starts, lengths = 0, [], []
-    for count, claim in zip(counts.tolist(), claimed.tolist(), strict=True):
-        starts.append(min(start, num_rows))
-        lengths.append(min(count, claim, num_rows - starts[-1]))
-        start += -(-claim // alignment) * alignment
-    segments = rig.device.lay_out(rig.put(counts), rig.put(claimed), alignment, num_rows)
-    assert_same(rig.get(segments.starts), np.array(starts, np.int32))
-    assert_same(rig.get(segments.lengths), np.array(lengths, np.int32))
+@each_weight
+def test_maps_slots_to_rows(rig, rng, real, shape, num_experts, alignment, num_rows, highest_claim):
+    claimed = highest_claim and rng.integers(0, highest_claim, num_experts)
+    layout = RowLayout(alignment, num_rows, claimed)
+    check_row_maps(
+        rig, routing(rng, *shape, num_experts), rng.random(shape, real), num_experts, layout
+    )
+
+
+def test_maps_garbage_ids(rig, rng):
+    ids = garbage(rng, (600, 5), 12, np.int64)
+    check_row_maps(rig, ids, rng.random(ids.shape), 12, RowLayout(4, 3000, None))
 
 
 @pytest.mark.parametrize("counting", [False, True])
@@ -52,13 +81,13 @@ def test_numbers_rows(rig, rng, counting, num_runs, size):
     for run, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         for row in range(start, min(start + length, size)):
             wanted[row] = first[run] + row - start if counting else run
-    numbers = rig.device.number_rows(rig.segments(starts, lengths), size, rig.put(first))
-    assert_same(rig.backend.get(rig.device.give(numbers)), wanted)
+    numbers = rig.device.kernels.number_rows(rig.segments(starts, lengths), size, rig.put(first))
+    assert_same(rig.backend.get(rig.device.arrays.give(numbers)), wanted)
 
 
 def test_numbers_garbage_runs_in_bounds(rig, rng):
     segments = rig.segments(garbage(rng, 30, 99), garbage(rng, 30, 9))
-    numbers = rig.get(rig.device.number_rows(segments, 99))
+    numbers = rig.get(rig.device.kernels.number_rows(segments, 99))
     assert ((numbers >= -1) & (numbers < 30)).all()
 
 
@@ -66,45 +95,45 @@ def test_numbers_garbage_runs_in_bounds(rig, rng):
 @each_shape
 @pytest.mark.parametrize("by_turn", [False, True])
 def test_places_slots(rig, rng, real, shape, by_turn):
-    routes, weights = reference.route(routing(rng, *shape, 11), 11), rng.random(shape, real)
-    lengths = np.minimum(routes.tally[:11], 60)
+    (routes, tally), weights = (
+        reference.route(routing(rng, *shape, 11), 11),
+        rng.random(shape, real),
+    )
+    lengths = np.minimum(tally[:11], 60)
     starts = rng.permutation(11) * 64
     rows, row_weights = np.full(shape, -1, np.int32), np.zeros(11 * 64, real)
-    dense = np.full((shape[0], 11), -1, np.int32)
     for (t, k), expert in np.ndenumerate(routes.expert):
         if expert >= 0 and routes.position[t, k] < lengths[expert]:
             row = starts[expert] + routes.position[t, k]
-            rows[t, routes.turn[t, k] if by_turn else k] = dense[t, expert] = row
+            rows[t, routes.turn[t, k] if by_turn else k] = row
             row_weights[row] = weights[t, k]
 
     given = rig.routes(routes), rig.segments(starts, lengths)
-    assert_same(rig.get(rig.device.place_slots(*given, by_turn=by_turn)), rows)
-    outs = [rig.put(untouched(like.shape, like.dtype)) for like in (row_weights, dense)]
-    placed = rig.device.place_slots(
-        *given, by_turn=by_turn, weights=rig.put(weights), row_weights=outs[0], dense=outs[1]
+    assert_same(rig.get(rig.device.kernels.place_slots(*given, by_turn=by_turn)), rows)
+    out = rig.put(untouched(row_weights.shape, real))
+    placed = rig.device.kernels.place_slots(
+        *given, by_turn=by_turn, weights=rig.put(weights), row_weights=out
     )
-    for buffer, wanted in zip((placed, *outs), (rows, row_weights, dense), strict=True):
-        assert_same(rig.get(buffer), wanted)
+    assert_same(rig.get(placed), rows)
+    assert_same(rig.get(out), row_weights)
 
 
 @pytest.mark.parametrize("by_turn", [False, True])
 def test_places_garbage_in_bounds(rig, rng, by_turn):
     routes = garbage_routes(rng, (200, 4), 6)
     starts = np.array([0, -9, 5, 18, MAX_ROWS, -MAX_ROWS], np.int32)
-    row_weights, dense = rig.put(untouched(20, "f4")), rig.put(untouched((200, 6), "i4"))
-    rows = rig.device.place_slots(
+    row_weights = rig.put(untouched(20, "f4"))
+    rows = rig.device.kernels.place_slots(
         rig.routes(routes),
         rig.segments(starts, [MAX_ROWS, 4, -3, 9, 9, 9]),
         by_turn=by_turn,
         weights=rig.put(np.ones((200, 4), "f4")),
         row_weights=row_weights,
-        dense=dense,
     )
     possible = np.append(starts[routes.expert % 6] + routes.position, -1)
     possible = possible[(possible >= -1) & (possible <= MAX_ROWS)]
     assert np.isin(rig.get(row_weights), (0, 1)).all()
     assert np.isin(rig.get(rows), possible).all()
-    assert np.isin(rig.get(dense), possible).all()
 
 
 def check_rowmap(rig, dense, ids, row_weights):
@@ -116,11 +145,17 @@ def check_rowmap(rig, dense, ids, row_weights):
         found = {key: row for key, row in found.items() if 0 <= row < len(row_weights)}
         rows.append([found[key] for key in sorted(found)])
         weights[t] = [row_weights[found[key]] if key in found else 0 for key in keys]
-    got = rig.device.read_rowmap(*map(rig.put, (dense, ids, row_weights)))
-    assert got[0].shape == ids.shape
-    assert reference.in_order(rig.get(got[0])) == rows
-    assert_same(rig.backend.get(rig.device.give(got[1])), weights)
-    assert_same(rig.get(got[2]), np.array([*faults, reference.first_of(outside)]))
+    # Of such different sizes that the order of a sum shows in its bits.
+    source = np.random.default_rng(1).normal(size=(len(row_weights), 8)).astype(np.float32) ** 7
+    sums = [sum((source[row] for row in found), np.zeros(8, np.float32)) for found in rows]
+    out = rig.put(untouched((len(ids), 8), np.float32))
+    given = map(rig.put, (source, dense, ids, row_weights))
+    got, words = rig.device.kernels.unpermute(*given, None, out, True)
+    parts = words.wait().reshape(-1, 3).T.tolist()
+    lowest = [min(set(kind) - {-1}, default=-1) for kind in parts]
+    assert lowest == [*faults, reference.first_of(outside)]
+    assert_same(rig.backend.get(rig.device.arrays.give(got)), weights)
+    assert_same(rig.get(out), np.array(sums, np.float32).reshape(-1, 8))
 
 
 @each_weight
@@ -141,13 +176,13 @@ def test_reads_a_garbage_row_map(rig, rng, dtype):
 @each_shape
 def test_writes_and_reads_tickets(rig, rng, real, shape):
     owner, key = rng.integers(0, 3, 11, np.int32), rng.permutation(11).astype(np.int32)
-    routes, weights = (
+    (routes, tally), weights = (
         reference.route(routing(rng, *shape, 11), 11, owner, 3),
         rng.random(shape, real),
     )
-    starts, size = reference.starts_of(routes.tally[11:14]), int(routes.tally[11:14].sum())
+    starts, size = reference.starts_of(tally[11:14]), int(tally[11:14].sum())
     row_starts = np.empty(11, np.int32)
-    row_starts[key] = reference.starts_of(routes.tally[:11] + 1)
+    row_starts[key] = reference.starts_of(tally[:11] + 1)
     words = weights.itemsize // 4
 
     ticket_map = np.where(routes.rank < 0, -1, starts[routes.rank] + routes.rank_position)
@@ -166,11 +201,11 @@ def test_writes_and_reads_tickets(rig, rng, real, shape):
     tickets = np.column_stack([tokens, turns.reshape(size, shape[1] * (2 + words))])
 
     given = map(rig.put, (weights, owner, key, starts.astype(np.int32)))
-    written = rig.device.write_tickets(rig.routes(routes), *given, size)
+    written = rig.device.kernels.write_tickets(rig.routes(routes), *given, size)
     assert_same(rig.get(written[0]), tickets)
     assert_same(rig.get(written[1]), ticket_map.astype(np.int32))
     outs = [rig.put(untouched(like.shape, like.dtype)) for like in (tokens, rows, row_weights)]
-    rig.device.read_tickets(rig.put(tickets), rig.put(row_starts), *outs)
+    rig.device.kernels.read_tickets(rig.put(tickets), rig.put(row_starts), *outs)
     for buffer, wanted in zip(outs, (tokens, rows, row_weights), strict=True):
         assert_same(rig.get(buffer), wanted)
 
@@ -178,13 +213,15 @@ def test_writes_and_reads_tickets(rig, rng, real, shape):
 def test_keeps_garbage_tickets_in_bounds(rig, rng):
     routes, weights = rig.routes(garbage_routes(rng, (200, 3), 5)), rig.put(np.ones((200, 3), "f4"))
     tables = [rig.put(garbage(rng, 5, limit)) for limit in (5, 5, 30)]
-    tickets, ticket_map = map(rig.get, rig.device.write_tickets(routes, weights, *tables, 30))
+    tickets, ticket_map = map(
+        rig.get, rig.device.kernels.write_tickets(routes, weights, *tables, 30)
+    )
     assert ((ticket_map >= -1) & (ticket_map < 30)).all()
     assert ((tickets[:, 0] >= -1) & (tickets[:, 0] < 200)).all()
 
     tickets = garbage(rng, (200, 10), 5)
     outs = [rig.put(untouched(*like)) for like in ((200, "i4"), ((200, 3), "i4"), (30, "f4"))]
-    rig.device.read_tickets(rig.put(tickets), tables[2], *outs)
+    rig.device.kernels.read_tickets(rig.put(tickets), tables[2], *outs)
     assert_same(rig.get(outs[0]), tickets[:, 0])
     rows = rig.get(outs[1])
     assert ((rows >= -1) & (rows < 30)).all()

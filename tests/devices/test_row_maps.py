@@ -32,7 +32,7 @@ def two_sums(rng, dtype, width, topk=6, parts=5):
 def check_twice(rig, source, rows, weights, partials, index, offset=0):
     out = rig.put(untouched((len(index), source.shape[1]), source.dtype))
     given = *map(rig.put, (source, rows, weights)), rig.put(partials, offset=offset)
-    rig.device.reduce_twice(*given, SPAN, rig.put(index), out)
+    rig.device.kernels.reduce_twice(*given, SPAN, rig.put(index), out)
     partials = partials.copy()
     partials[SPAN] = summed(source, rows, weights)
     assert_same(rig.get(out), summed(partials, index))
@@ -62,10 +62,10 @@ def test_a_gpu_sums_twice_in_one_launch_and_leaves_the_span_alone(rng):
     index[0] = np.arange(SPAN.start, SPAN.start + 5)  # More of the span than a token may name.
     partials[SPAN] = np.nan
     given = [rig.put(array) for array in (source, rows, weights, partials)]
-    index, out = rig.put(index, INT32), rig.device.empty((12, 64), BFLOAT16)
+    index, out = rig.put(index, INT32), rig.device.arrays.empty((12, 64), BFLOAT16)
     counters = rig.backend.runtime.counters
     counters.reset()
-    rig.device.reduce_twice(*given, SPAN, index, out)
+    rig.device.kernels.reduce_twice(*given, SPAN, index, out)
     assert (counters.launches, counters.allocations, counters.waits) == (1, 0, 0)
     assert np.isfinite(rig.get(out)).all()
     assert_same(rig.get(given[3]), partials)

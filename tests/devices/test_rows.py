@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from moempi.devices._dtypes import BFLOAT16, FLOAT16
-from moempi.devices.cuda._rows import BUSY_TEAMS
+from moempi.devices.cuda._launch import Tuning
 from tests.devices.rig import FLOATS, assert_same, garbage, random_bits, untouched
 
+BUSY_TEAMS = Tuning().busy_teams
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # Rows of every vector width, from less than a team to several pieces with a ragged end.
 each_byte_row = pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def check_scatter(rig, sources, rows, num_rows, index=None, labels=None, offset=
         for token, row in filled_slots(rows, num_rows, index, len(source)):
             out[row] = source[token]
     pairs = [(rig.put(x, offset=offset), out) for x, out in zip(sources, outs, strict=True)]
-    rig.device.scatter_rows(pairs, rig.put(rows), rig.put(index), rig.put(labels))
+    rig.device.kernels.scatter_rows(pairs, rig.put(rows), rig.put(index), rig.put(labels))
     for buffer, out in zip(outs, wanted, strict=True):
         assert_same(rig.get(buffer), out)
 
@@ -67,7 +68,7 @@ def summed(source, rows, weights=None):
 def check_reduce(rig, source, rows, weights, offset=0):
     wanted = summed(source, rows, weights)
     out = rig.put(untouched(wanted.shape, wanted.dtype), offset=offset)
-    rig.device.reduce_rows(rig.put(source), rig.put(rows), rig.put(weights), out)
+    rig.device.kernels.reduce_rows(rig.put(source), rig.put(rows), rig.put(weights), out)
     assert_same(rig.get(out), wanted)
 
 
@@ -87,7 +88,7 @@ def check_gradient(rig, rng, source, rows, index, labels, num_rows, offset=0):
             sums[:n] += sums[n : 2 * n]
         dots[row] = sums[0]
     given = map(rig.put, (source, rows, index, labels, weights))
-    rig.device.scatter_gradient(*given, rig.put(y, offset=offset), *outs)
+    rig.device.kernels.scatter_gradient(*given, rig.put(y, offset=offset), *outs)
     assert_same(rig.get(outs[0]), out)
     assert_same(rig.get(outs[1]), dots)
 
@@ -125,7 +126,7 @@ def test_gathers_rows(rig, rng, width, offset):
     wanted = np.zeros((len(index), width), np.uint8)
     wanted[inside] = source[index[inside]]
     out = rig.put(untouched(wanted.shape, np.uint8), offset=offset)
-    rig.device.gather_rows(rig.put(source), rig.put(index), out)
+    rig.device.kernels.gather_rows(rig.put(source), rig.put(index), out)
     assert_same(rig.get(out), wanted)
 
 
@@ -149,7 +150,7 @@ def test_sums_twice_with_a_rounding_between(rig, rng, dtype, span):
         index[np.sort(rng.permutation(12)[:8]), column] = np.arange(8) + 8 * column
     given = [rig.put(array) for array in (source, rows, weights, partials)]
     out = rig.put(untouched((12, 200), dtype))
-    rig.device.reduce_twice(*given, span, rig.put(index), out)
+    rig.device.kernels.reduce_twice(*given, span, rig.put(index), out)
     partials[span] = summed(source, rows, weights)
     assert_same(rig.get(out), summed(partials, index))
 
@@ -202,10 +203,13 @@ def test_offsets_pass_two_to_the_32(rig):
     token = np.arange(width).astype(BFLOAT16)[None]
     rows, labels = rig.put([[num_rows - 2]], np.int32), np.zeros(num_rows, np.int32)
     labels[-1] = -1
-    big, small = device.empty((num_rows, width), BFLOAT16), device.empty((1, width), BFLOAT16)
-    device.scatter_rows([(rig.put(token), big)], rows, labels=rig.put(labels))
+    big, small = (
+        device.arrays.empty((num_rows, width), BFLOAT16),
+        device.arrays.empty((1, width), BFLOAT16),
+    )
+    device.kernels.scatter_rows([(rig.put(token), big)], rows, labels=rig.put(labels))
     assert_same(rig.get(big[-2:]), np.concatenate([token, np.zeros_like(token)]))
-    device.reduce_rows(big, rows, None, small)
+    device.kernels.reduce_rows(big, rows, None, small)
     assert_same(rig.get(small), token)
-    device.gather_rows(big, rig.put([num_rows - 1], np.int32), small)
+    device.kernels.gather_rows(big, rig.put([num_rows - 1], np.int32), small)
     assert not rig.get(small).any()

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("grids")
 
 
 def handed_over(rig, buffer):
-    return rig.backend.get(rig.device.give(buffer))
+    return rig.backend.get(rig.device.arrays.give(buffer))
 
 
 def with_room_for_minus_one(dtype):
@@ -25,7 +25,7 @@ def test_keeps_slots_within_their_quota(rig, rng, dtype):
         key if 0 <= key < 9 and 0 <= place < quota[key] else -1
         for key, place in zip(ids.tolist(), position.tolist(), strict=True)
     ]
-    kept = rig.device.keep_slots(rig.put(ids), rig.put(position), rig.put(quota))
+    kept = rig.device.kernels.keep_slots(rig.put(ids), rig.put(position), rig.put(quota))
     assert_same(handed_over(rig, kept), np.array(wanted, with_room_for_minus_one(dtype)))
 
 
@@ -35,13 +35,13 @@ def test_lists_slots_by_key(rig, rng, size, dtype):
     position, totals, _ = reference.rank_slots(ids, 6)
     wanted = np.concatenate([np.flatnonzero(ids == key) for key in range(6)])
     starts = rig.put(reference.starts_of(totals))
-    listed = rig.device.list_slots(rig.put(ids), rig.put(position), starts, len(wanted))
+    listed = rig.device.kernels.list_slots(rig.put(ids), rig.put(position), starts, len(wanted))
     assert_same(handed_over(rig, listed), wanted)
 
 
 def test_lists_garbage_in_bounds(rig, rng):
     given = garbage(rng, 600, 20), garbage(rng, 600, 9), garbage(rng, 20, 300, np.int64)
-    listed = rig.get(rig.device.list_slots(*map(rig.put, given), 300))
+    listed = rig.get(rig.device.kernels.list_slots(*map(rig.put, given), 300))
     assert ((listed >= -1) & (listed < 600)).all()
 
 
@@ -53,7 +53,7 @@ def test_grants_capacity_to_the_first_workers(rig, rng, shape):
     for worker, asked in enumerate(counts):
         wanted[worker] = np.minimum(asked, left)
         left -= wanted[worker]
-    granted = rig.device.grant_capacity(rig.put(counts), rig.put(capacity))
+    granted = rig.device.kernels.grant_capacity(rig.put(counts), rig.put(capacity))
     assert_same(handed_over(rig, granted), wanted)
 
 
@@ -67,7 +67,7 @@ def test_drops_a_light_second_choice(rig, rng, real, size, dtype):
     wanted = ids.astype(with_room_for_minus_one(ids.dtype))
     with np.errstate(over="ignore"):
         wanted[2 * values[:, 1] < prob, 1] = -1
-    dropped = rig.device.drop_second(*map(rig.put, (ids, values, prob)))
+    dropped = rig.device.kernels.drop_second(*map(rig.put, (ids, values, prob)))
     assert_same(handed_over(rig, dropped), wanted)
 
 
@@ -84,13 +84,15 @@ def test_marks_the_lightest_rows(rig, rng, real, capacity):
         segment = weights[start : start + length]
         order = np.argsort(-np.where(np.isnan(segment), -np.inf, segment), kind="stable")
         wanted[start + order[:capacity]] = 0
-    marks = rig.device.mark_lightest(rig.put(weights), rig.segments(starts, lengths), capacity)
+    marks = rig.device.kernels.mark_lightest(
+        rig.put(weights), rig.segments(starts, lengths), capacity
+    )
     assert_same(rig.get(marks), wanted)
 
 
 @pytest.mark.parametrize("num_rows", [0, 90])
 def test_marks_garbage_segments_in_bounds(rig, rng, num_rows):
     segments = rig.segments(garbage(rng, 9, 90), garbage(rng, 9, 90))
-    marks = rig.get(rig.device.mark_lightest(rig.put(rng.random(num_rows)), segments, 3))
+    marks = rig.get(rig.device.kernels.mark_lightest(rig.put(rng.random(num_rows)), segments, 3))
     assert marks.shape == (num_rows,)
     assert np.isin(marks, (0, 1)).all()

@@ -3,27 +3,29 @@
 import numpy as np
 import pytest
 
-from moempi.devices._interface import Routes
+from moempi.devices._kernels import Routes
 from moempi.devices._limits import MAX_EXPERTS, MAX_TOPK
-from moempi.devices.cuda._sort import MAX_CHUNKS, ONE_BLOCK_SLOTS, SHARED_KEYS, SORT_THREADS
+from moempi.devices.cuda._launch import Tuning
+from moempi.devices.cuda._sort import SHARED_KEYS, SORT_THREADS
 from tests.devices import reference
 from tests.devices.rig import INTEGERS, assert_same, garbage, routing
 
+MAX_CHUNKS, ONE_BLOCK_SLOTS = Tuning().max_chunks, Tuning().one_block_slots
+
 
 def check_ranking(rig, keys, num_keys):
-    ranking = rig.device.rank_slots(rig.put(keys), num_keys)
+    ranking = rig.device.kernels.rank_slots(rig.put(keys), num_keys)
     position, totals, fault = reference.rank_slots(keys, num_keys)
     assert_same(rig.get(ranking.position), position)
-    assert_same(rig.backend.get(rig.device.give(ranking.tally)), np.append(totals, fault))
+    assert_same(rig.backend.get(rig.device.arrays.give(ranking.tally)), np.append(totals, fault))
 
 
 def check_routes(rig, ids, num_experts, owner=None, num_ranks=0):
-    routes = rig.device.route(rig.put(ids), num_experts, rig.put(owner), num_ranks)
-    got, wanted = (
-        Routes._make(map(rig.get, routes)),
-        reference.route(ids, num_experts, owner, num_ranks),
-    )
-    for field in ("expert", "position", "tally"):
+    routes, tally = rig.device.kernels.route(rig.put(ids), num_experts, rig.put(owner), num_ranks)
+    wanted, wanted_tally = reference.route(ids, num_experts, owner, num_ranks)
+    assert_same(tally.wait(), wanted_tally)
+    got = Routes._make(map(rig.get, routes))
+    for field in ("expert", "position"):
         assert_same(getattr(got, field), getattr(wanted, field))
     assert_same(np.sort(got.turn, axis=1), np.sort(wanted.turn, axis=1))
     by_turn = np.take_along_axis(got.expert, got.turn.argsort(axis=1), axis=1)

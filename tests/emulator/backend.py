@@ -52,7 +52,14 @@ class Emulated:
         memory, offset = whole_allocation(array)
         address, owner = self.runtime.allocate(memory.size)
         out = raw_bytes(address, memory.size)
-        self.runtime.current_stream.submit(lambda: np.copyto(out, memory))
+        block, moment = owner and owner.block, self.runtime.current_stream.tick()
+
+        def step():
+            if block:
+                block.use("a put", moment, address, memory.size, writes=True)
+            np.copyto(out, memory)
+
+        self.runtime.current_stream.submit(step)
         return EmulatedArray(
             self.runtime, owner, address + offset, array.shape, array.dtype, array.strides
         )

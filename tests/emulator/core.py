@@ -20,7 +20,10 @@ class DeviceFault(Exception):
 
 
 class Allocation(ctypes.Structure):
-    _fields_ = (("address", c_size_t), ("size", c_size_t), ("gpu", c_int), ("freed", c_int))
+    _fields_ = (
+        *(("address", c_size_t), ("size", c_size_t), ("gpu", c_int), ("freed", c_int)),
+        *(("read", c_size_t * 2), ("written", c_size_t * 2)),
+    )
 
 
 class Parameter(ctypes.Structure):
@@ -48,6 +51,7 @@ def core():
         (library.emu_allocate, c_size_t, (c_size_t, c_int)),
         (library.emu_free, None, (c_size_t,)),
         (library.emu_find, c_int, (c_size_t, POINTER(Allocation))),
+        (library.emu_take_use, None, (c_size_t, POINTER(Allocation))),
         (library.emu_damage, c_char_p, (c_size_t,)),
         (library.emu_launch, c_char_p, launch),
     ):

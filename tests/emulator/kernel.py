@@ -18,8 +18,8 @@ MAX_SHARED_BYTES = 48 * 1024 + 64  # g++ pads a little more than NVRTC
 MAX_ARGUMENT_BYTES = 4096
 BARRIER_SYMBOL = b"_ZN3emu7barrierE"
 KINDS = {
-    "p": ("a pointer, as numpy.uint64", np.uint64),
-    "i": ("a NumPy integer of {} bytes", np.integer | np.bool),
+    "p": ("a pointer", np.uint64),
+    "i": ("an integer of {} bytes", np.integer | np.bool),
     "f": ("a NumPy float of {} bytes", np.floating),
     "s": ("a struct of {} bytes, as a NumPy array of one element", np.ndarray),
 }
@@ -42,7 +42,7 @@ class CompiledKernel:
         if sum(size for _, size in self._parameters) > MAX_ARGUMENT_BYTES:
             raise CompileError(f"{name} has over {MAX_ARGUMENT_BYTES} bytes of parameters")
 
-    def prepare(self, grid, block, arguments, gpu, seed):
+    def prepare(self, grid, block, arguments, gpu, seed, moment):
         """Check a launch, copy its arguments, and return the step that runs it."""
         grid, block = self._shape("grid", grid, MAX_GRID), self._shape("block", block, MAX_BLOCK)
         if math.prod(block) > self.max_threads:
@@ -53,9 +53,10 @@ class CompiledKernel:
             raise DeviceFault(
                 f"{self.name} takes {len(self._parameters)} arguments, not {len(arguments)}"
             )
-        packed = b"".join(self._pack(*numbered, gpu) for numbered in enumerate(arguments))
+        blocks = set()
+        packed = b"".join(self._pack(*numbered, gpu, blocks) for numbered in enumerate(arguments))
         shapes = (ctypes.c_uint * 6)(*grid, *block)
-        return functools.partial(self._run, shapes, packed, gpu, seed)
+        return functools.partial(self._run, shapes, packed, gpu, seed, blocks, moment)
 
     def _shape(self, what, shape, limits):
         if not (
@@ -70,21 +71,28 @@ class CompiledKernel:
             )
         return (*map(int, shape), 1, 1)[:3]
 
-    def _pack(self, index, argument, gpu):
+    def _pack(self, index, argument, gpu, blocks):
         kind, size = self._parameters[index]
         wanted, types = KINDS[kind]
         what = f"{self.name}: argument {index}"
+        if kind == "p" and (argument is None or type(argument) is int):
+            argument = np.uint64(argument or 0)
+        elif type(argument) is int:
+            argument = np.int64(argument)
         if not (isinstance(argument, types) and argument.size == 1 and argument.nbytes == size):
             raise DeviceFault(f"{what} is {argument!r}, but must be {wanted.format(size)}")
         if kind == "p" and argument:
-            block_at(what, argument, 0, gpu)
+            blocks.add(block_at(what, argument, 0, gpu, pinned=True))
         return argument.tobytes() + bytes(-size % 16)
 
-    def _run(self, shapes, packed, gpu, seed):
+    def _run(self, shapes, packed, gpu, seed, blocks, moment):
         site = ctypes.c_size_t()
         if fault := core().emu_launch(self._info, shapes, packed, gpu, seed, site):
             lines = source_lines(self._library, site.value)
             raise DeviceFault(f"{self.name}: {fault.decode()}{lines}")
+        for block in blocks:
+            if not block.freed:
+                block.use_as_kernel_did(self.name, moment)
 
 
 compiled_kernel = functools.cache(CompiledKernel)

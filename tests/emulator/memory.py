@@ -1,11 +1,15 @@
 """Owners of emulated memory, and checks on the addresses that work is given."""
 
+import collections
 import ctypes
 import operator
 
 import numpy as np
 
 from tests.emulator.core import PINNED, Allocation, DeviceFault, core
+
+REMEMBERED_USES = 16
+"""Of each block, for each stream, for reading and for writing."""
 
 _blocks = {}
 
@@ -22,6 +26,7 @@ class Block:
         self.dropped = False
         """Its owner is gone, so no more work may be queued on it."""
         self.freed = False
+        self._uses = collections.defaultdict(lambda: collections.deque(maxlen=REMEMBERED_USES))
         _blocks[self.address] = self
 
     def free(self):
@@ -36,6 +41,26 @@ class Block:
             raise DeviceFault(f"{what}: {kind} memory was freed while the work was still queued")
         if damage := core().emu_damage(self.address):
             raise DeviceFault(f"{what}: {damage.decode()}")
+
+    def use(self, what, moment, address, nbytes, *, writes):
+        """Note some work's use of a range, and fail if it races with that of another stream."""
+        start, stop = address, address + nbytes
+        for (stream, wrote), uses in list(self._uses.items()):
+            if stream != moment.stream and (writes or wrote):
+                for other, then, low, high in uses:
+                    if start < high and low < stop and not moment.ordered_with(then):
+                        raise DeviceFault(
+                            f"missing wait between streams: nothing orders {what} on stream "
+                            f"{moment.stream:#x} and {other} on stream {stream:#x}"
+                        )
+        self._uses[moment.stream, writes].append((what, moment, start, stop))
+
+    def use_as_kernel_did(self, what, moment):
+        found = Allocation()
+        core().emu_take_use(self.address, found)
+        for (start, stop), writes in (found.read, False), (found.written, True):
+            if start < stop:
+                self.use(what, moment, self.address + start, stop - start, writes=writes)
 
 
 class Owner:

@@ -232,7 +232,7 @@ class NcclCommunicator:
         if self._unfinished and stream is not self._stream:
             raise DeviceFault("the communicator still has work on another stream")
         calls["group"] += 1
-        steps = self._run(transfers)
+        steps = self._run(transfers, stream.tick())
         self._stream = stream
         self._unfinished += 1
         stream.submit(lambda: next(steps))
@@ -241,13 +241,15 @@ class NcclCommunicator:
     def _finish(self):
         self._unfinished -= 1
 
-    def _run(self, transfers):
+    def _run(self, transfers, moment):
         """Yields whether the group has ended."""
         started = False
         while matcher := self._matcher:
             self._status = self._status or _faults.async_error
             if not self._status and not _faults.stall:
                 if not started:
+                    for it in filter(lambda it: it.block, transfers):
+                        it.block.use("NCCL", moment, it.address, it.nbytes, writes=not it.sending)
                     matcher.start(transfers)
                     started = True
                 if matcher.progress():

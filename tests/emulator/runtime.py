@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import itertools
+import math
 import operator
 import os
 import threading
@@ -48,7 +49,8 @@ class Counters:
     fills: int = 0
     events: int = 0
     waits: int = 0
-    """Calls of ``synchronize``."""
+    """For a stream or an event."""
+    polls: int = 0
     allocations: int = 0
     live_bytes: int = 0
     """Device memory whose owner is alive."""
@@ -57,7 +59,8 @@ class Counters:
 
     def reset(self):
         """Count from zero, and the peak from the memory now in use."""
-        self.launches = self.copies = self.fills = self.events = self.waits = self.allocations = 0
+        self.launches = self.copies = self.fills = self.events = self.allocations = 0
+        self.waits = self.polls = 0
         self.peak_bytes = self.live_bytes
 
 
@@ -72,14 +75,17 @@ class EmulatedRuntime(Runtime):
         """Set it to override ``identity()``."""
         self.capacity = 32 << 30
         self.counters = Counters()
-        self.streams = {0: Stream(0)}
+        self.streams = {0: Stream(0, {})}
         self._backlog = 0
         self._refuse = None
+
+    def inspect(self, array):
+        return array.shape, array.dtype
 
     def describe(self, array):
         if array.runtime.index != self.index:
             raise DeviceFault(f"{array} is not on GPU {self.index}")
-        return array.address, array.shape, array.strides, array.dtype
+        return array, array.address, array.shape, array.strides, array.dtype
 
     def allocate(self, nbytes):
         counters, stream = self.counters, self.current_stream
@@ -100,19 +106,25 @@ class EmulatedRuntime(Runtime):
     def _drop(self, block, stream):
         def free():
             self._backlog -= block.nbytes
-            block.free()
+            try:
+                block.use("its reuse", moment, block.address, block.nbytes, writes=True)
+            finally:
+                block.free()
 
+        moment = stream.tick()
         block.dropped = True
         self.counters.live_bytes -= block.nbytes
         self._backlog += block.nbytes
         stream.mark(free)
 
-    def wrap(self, buffer):
-        if buffer.nbytes:
-            block = block_at("a wrapped buffer", buffer.address, buffer.nbytes, self.index)
-            if getattr(buffer.owner, "block", None) is not block:
-                raise DeviceFault("a wrapped buffer's owner must come from allocate()")
-        return EmulatedArray(self, buffer.owner, buffer.address, buffer.shape, buffer.dtype)
+    def new_array(self, shape, dtype, nbytes):
+        address, owner = self.allocate(nbytes)
+        return address, EmulatedArray(self, owner, address, shape, dtype)
+
+    def resized(self, array, shape):
+        if type(array) is not EmulatedArray or math.prod(shape) > array.size:
+            raise DeviceFault(f"only first elements can be given, not {shape} of {array}")
+        return EmulatedArray(self, array.owner, array.address, shape, array.dtype)
 
     def pinned(self, nbytes):
         def free(block):
@@ -129,7 +141,8 @@ class EmulatedRuntime(Runtime):
         compiled = compiled_kernel(source, name)
 
         def launch(grid, block, arguments):
-            step = compiled.prepare(grid, block, arguments, self.index, self.seed)
+            moment = self.current_stream.tick()
+            step = compiled.prepare(grid, block, arguments, self.index, self.seed, moment)
             self.seed += 1
             self.counters.launches += 1
             self.current_stream.submit(step)
@@ -148,9 +161,12 @@ class EmulatedRuntime(Runtime):
         if abs(out - source) < nbytes:
             raise DeviceFault("a copy's source and destination overlap")
 
+        moment = self.current_stream.tick()
+
         def step():
-            for what, block in blocks.items():
+            for (what, block), address in zip(blocks.items(), (out, source), strict=True):
                 block.check(what)
+                block.use(what, moment, address, nbytes, writes=address == out)
             ctypes.memmove(out, source, nbytes)
 
         self.counters.copies += 1
@@ -162,9 +178,11 @@ class EmulatedRuntime(Runtime):
         if not nbytes:
             return
         block = block_at("a fill's destination", out, nbytes, self.index)
+        moment = self.current_stream.tick()
 
         def step():
             block.check("a fill's destination")
+            block.use("a fill", moment, int(out), int(nbytes), writes=True)
             ctypes.memset(int(out), int(byte), int(nbytes))
 
         self.counters.fills += 1
@@ -172,7 +190,10 @@ class EmulatedRuntime(Runtime):
 
     def record(self):
         self.counters.events += 1
-        return Event(self.current_stream)
+        return Event(self.current_stream, self.counters)
+
+    def wait(self, event):
+        self.current_stream.wait(event)
 
     def synchronize(self):
         self.counters.waits += 1
@@ -196,16 +217,9 @@ class EmulatedRuntime(Runtime):
         for stream in list(self.streams.values()):
             stream.tidy()
 
-    # For tests
-
-    @property
-    def current_stream(self):
-        return self.streams[_current.streams.get(self, 0)]
-
     def new_stream(self):
-        """The handle of a new stream, which never waits for another."""
         handle = next(_handles)
-        self.streams[handle] = Stream(handle)
+        self.streams[handle] = Stream(handle, self.streams[0].host_clock)
         return handle
 
     @contextlib.contextmanager
@@ -216,6 +230,12 @@ class EmulatedRuntime(Runtime):
             yield
         finally:
             _current.streams[self] = previous
+
+    # For tests
+
+    @property
+    def current_stream(self):
+        return self.streams[_current.streams.get(self, 0)]
 
     def drain(self):
         """Finish the work on all streams and raise any fault, without counting a wait."""

@@ -1,8 +1,12 @@
-"""Streams that do nothing until they must, so that a missing wait always shows."""
+"""Streams that do nothing until they must, so that a missing wait always shows.
+
+Each piece of work also has a vector clock, by which memory finds uses that no wait orders.
+"""
 
 import collections
 import threading
 import time
+from typing import NamedTuple
 
 from tests.emulator.core import DeviceFault
 
@@ -12,14 +16,56 @@ PATIENCE = 120.0
 """Seconds after which a wait for work that cannot finish fails instead of hanging the tests."""
 
 
+_lock = threading.RLock()
+"""One for all streams, since a stream that waits runs another."""
+
+
+class Moment(NamedTuple):
+    """A point in a stream, and how far each stream is then known to have come."""
+
+    stream: int
+    clock: dict
+
+    def follows(self, other):
+        return self.clock.get(other.stream, 0) >= other.clock[other.stream]
+
+    def ordered_with(self, other):
+        return self.follows(other) or other.follows(self)
+
+
+def merge(clock, other):
+    for stream, count in list(other.items()):
+        clock[stream] = max(count, clock.get(stream, 0))
+
+
 class Stream:
     """A queue of steps. A step is a callable, which returns False if it must be called again."""
 
-    def __init__(self, handle):
+    def __init__(self, handle, host_clock):
         self.handle = handle
+        self.host_clock = host_clock
+        """What the host has waited for, which all later work follows."""
+        self._clock = {handle: 0}
         self._steps = collections.deque()
-        self._lock = threading.RLock()
         self._fault = None
+
+    def tick(self):
+        """The moment of the work that is queued next."""
+        merge(self._clock, self.host_clock)
+        self._clock[self.handle] += 1
+        return Moment(self.handle, self._clock.copy())
+
+    def wait(self, event):
+        """Hold later work back until an event of another stream, and take over its fault."""
+
+        def step():
+            event.stream.advance(event.reached)
+            event.stream.report()
+            return event.reached()
+
+        if event.stream is not self:
+            merge(self._clock, event.moment.clock)
+            self.submit(step)
 
     def __len__(self):
         return len(self._steps)
@@ -36,7 +82,7 @@ class Stream:
 
     def advance(self, until=lambda: False):
         """Run steps until the condition holds, none is left or one has to wait. Never blocks."""
-        with self._lock:
+        with _lock:
             while self._steps and not until():
                 step, always = self._steps[0]
                 try:
@@ -53,7 +99,7 @@ class Stream:
     def report(self):
         """Raise a fault once. Unlike a GPU's it is not sticky, since tests share the streams."""
         if self._fault is not None:
-            with self._lock:
+            with _lock:
                 self.advance()
                 fault, self._fault = self._fault, None
             if fault is not None:
@@ -61,22 +107,15 @@ class Stream:
 
     def drain(self):
         """Wait for the work queued so far."""
-        end = Event(self)
-        self.advance(end.reached)
-        deadline = time.monotonic() + PATIENCE
-        while not end.reached():
-            if time.monotonic() > deadline:
-                raise DeviceFault(f"deadlock: the stream has been stuck for {PATIENCE:g} s")
-            time.sleep(1e-4)
-            self.advance(end.reached)
-        self.report()
+        Event(self).synchronize()
 
 
 class Event:
     """A point in a stream. The first poll runs nothing; later ones run up to it and no further."""
 
-    def __init__(self, stream):
-        self._stream = stream
+    def __init__(self, stream, counters=None):
+        self.stream, self.moment = stream, stream.tick()
+        self._counters = counters
         self._polled = self._reached = False
         stream.mark(self._reach)
 
@@ -88,8 +127,27 @@ class Event:
 
     @property
     def done(self):
+        if self._counters:
+            self._counters.polls += 1
         if self._polled:
-            self._stream.advance(self.reached)
+            self.stream.advance(self.reached)
         self._polled = True
-        self._stream.report()
+        return self._seen()
+
+    def synchronize(self):
+        if self._counters:
+            self._counters.waits += 1
+        self.stream.advance(self.reached)
+        deadline = time.monotonic() + PATIENCE
+        while not self._reached:
+            if time.monotonic() > deadline:
+                raise DeviceFault(f"deadlock: the stream has been stuck for {PATIENCE:g} s")
+            time.sleep(1e-4)
+            self.stream.advance(self.reached)
+        self._seen()
+
+    def _seen(self):
+        self.stream.report()
+        if self._reached:
+            merge(self.stream.host_clock, self.moment.clock)
         return self._reached

@@ -80,12 +80,11 @@ def test_a_missing_barrier_over_global_memory_gives_wrong_values(gpu):
 
 
 def test_a_kernel_takes_only_live_memory_of_its_gpu(gpu, other_gpu):
-    host, pinned, foreign = np.zeros(4), gpu.runtime.pinned(16), other_gpu.zeros(4)
+    host, foreign = np.zeros(4), other_gpu.zeros(4)
     freed, _ = gpu.runtime.allocate(16)
     del _
     for address, at_launch, inside_a_struct in [
         (host.ctypes.data, "pageable host memory", "not device memory"),
-        (pinned.ctypes.data, "pinned host memory", "not device memory"),
         (foreign.address, "memory of GPU 1", "GPU 1's memory"),
         (freed, "freed memory", "freed memory"),
     ]:
@@ -111,7 +110,7 @@ GOOD_ARGUMENTS = [np.uint64(0), np.int32(1), np.float32(1), np.zeros(1, "i4,i4")
 @pytest.mark.parametrize(
     ("index", "argument"),
     [
-        (0, 0),
+        (0, False),
         (0, np.int64(0)),
         (0, np.zeros(1, np.uint64)),
         (1, 1),

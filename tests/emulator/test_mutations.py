@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moempi.devices import cuda
-from moempi.devices._interface import Segments
+from moempi.devices._kernels import GateOptions, RowLayout, Segments
 from tests.emulator.backend import Emulated
 from tests.emulator.core import DeviceFault
 
@@ -30,19 +30,27 @@ def barriers():
 
 def workload(device):
     """The results of each kernel that has a barrier, on inputs that need every one of them."""
-    random, up = np.random.default_rng(0), device.upload
+    random, up = np.random.default_rng(0), device.arrays.upload
     owner = up(random.integers(0, 5, 40, np.int32))
     for tokens in 400, 23_000:  # one block, and many that each take two steps
-        routes = device.route(up(random.integers(-2, 40, (tokens, 3))), 40, owner, 5)
-        yield from (routes.expert, routes.position, routes.rank_position, routes.tally)
-    counts = up(random.integers(0, 9, 600))
-    yield from device.lay_out(counts, counts, 4, 10_000)
+        ids = up(random.integers(-2, 40, (tokens, 3)))
+        routes, tally = device.kernels.route(ids, 40, owner, 5)
+        yield from (routes.expert, routes.position, routes.rank_position, up(tally.wait()))
+    ids, weights = up(random.integers(-2, 600, (40, 3))), up(random.random((40, 3)))
+    layout = RowLayout(4, 500, None)
+    maps = device.kernels.map_rows(ids, weights, 600, layout, labels=True, tally=False)
+    yield from maps[:4]
+    source, out = up(random.random((500, 1))), up(np.zeros((40, 1)))
+    _, faults = device.kernels.unpermute(source, maps.dense, ids, maps.weights, None, out, True)
+    yield up(faults.wait())
+    logits, bias = up(random.random((5, 96), np.float32)), up(random.random(96, np.float32))
+    yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))
-    yield device.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
+    yield device.kernels.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
 
 
 def results(device):
-    return [device.download(buffer).tobytes() for buffer in workload(device)]
+    return [device.arrays.download(buffer).tobytes() for buffer in workload(device)]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Memory, streams, events and arrays are as unforgiving as a GPU's."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from moempi.devices.cuda._array import DeviceArray
 from tests.emulator import stream
 from tests.emulator.backend import Emulated
 from tests.emulator.core import POISON, DeviceFault
@@ -32,7 +32,7 @@ def test_arrays_hold_only_what_cupy_can(gpu, dtype):
 def test_put_keeps_strides_and_misalignment(gpu, key):
     whole = np.arange(35).astype(ml_dtypes.bfloat16).reshape(5, 7)
     view = whole[key]
-    address, shape, strides, dtype = gpu.runtime.describe(gpu.put(view))
+    _, address, shape, strides, dtype = gpu.runtime.describe(gpu.put(view))
     assert (shape, strides, dtype) == (view.shape, view.strides, view.dtype)
     assert address % 16 == view.ctypes.data % 16
     np.testing.assert_array_equal(gpu.get(gpu.put(view)), view)
@@ -133,7 +133,7 @@ def test_wrong_copies_and_fills(gpu, other_gpu):
         (runtime.fill, (small, -1, 4), "no byte"),
         (runtime.fill, (pinned.ctypes.data, 0, 4), "pinned"),
         (runtime.describe, (arrays[2],), "not on GPU 0"),
-        (runtime.wrap, (DeviceArray(small, (4,), np.dtype("i4"), arrays[0]),), "owner"),
+        (runtime.resized, (arrays[0], (5,)), "first elements"),
     ]:
         with pytest.raises(DeviceFault, match=message):
             call(*arguments)
@@ -158,6 +158,93 @@ def test_memory_freed_by_one_stream_under_another(gpu):
     del x
     with pytest.raises(DeviceFault, match="device memory was freed while"):
         runtime.drain()
+
+
+def write_first(gpu, x):
+    gpu.launch("int* x", "x[0] = 1;", x, block=(1,))
+
+
+def read_first(gpu, x):
+    gpu.launch("const int* x, int* y", "*y = x[0];", x, gpu.zeros(1), block=(1,))
+
+
+def fill_first(gpu, x):
+    gpu.runtime.fill(x.address, 0, 4)
+
+
+def copy_first(gpu, x):
+    y = gpu.zeros(1)
+    gpu.runtime.copy(y.address, x.address, 4)
+
+
+def write_second(gpu, x):
+    gpu.launch("int* x", "x[1] = 1;", x, block=(1,))
+
+
+@pytest.mark.parametrize("order", ["none", "event", "host", "poll", "third stream"])
+@pytest.mark.parametrize(
+    ("first", "second", "races"),
+    [
+        (write_first, read_first, True),
+        (read_first, fill_first, True),
+        (fill_first, write_first, True),
+        (copy_first, write_first, True),
+        (read_first, copy_first, False),
+        (write_first, write_second, False),
+    ],
+)
+def test_a_missing_wait_between_streams_shows_even_with_right_values(
+    gpu, first, second, races, order
+):
+    runtime, x = gpu.runtime, gpu.zeros(2)
+    runtime.synchronize()
+    first(gpu, x)
+    event = runtime.record()
+    if order == "host":
+        event.synchronize()
+    while order == "poll" and not event.done:
+        pass
+    if order == "third stream":
+        with runtime.use_stream(runtime.new_stream()):
+            runtime.wait(event)
+            event = runtime.record()
+    with runtime.use_stream(runtime.new_stream()):
+        if order in ("event", "third stream"):
+            runtime.wait(event)
+        second(gpu, x)
+    fails = pytest.raises(DeviceFault, match="missing wait between streams")
+    with fails if races and order == "none" else contextlib.nullcontext():
+        runtime.drain()  # The first stream first, as luck might have it on a GPU.
+
+
+def test_a_stream_that_waits_runs_the_other(gpu):
+    runtime, x = gpu.runtime, gpu.put(np.arange(3))
+    event = runtime.record()
+    with runtime.use_stream(runtime.new_stream()):
+        runtime.wait(event)
+        assert gpu.get(x).tolist() == [0, 1, 2]
+
+
+def test_reuse_needs_a_wait_even_if_the_other_stream_was_quicker(gpu):
+    runtime, x = gpu.runtime, gpu.zeros(1)
+    runtime.synchronize()
+    with runtime.use_stream(runtime.new_stream()):
+        fill_first(gpu, x)
+        runtime.current_stream.advance()
+    del x
+    with pytest.raises(DeviceFault, match="nothing orders its reuse"):
+        runtime.drain()
+
+
+def test_kernels_use_pinned_memory_but_not_for_atomics(gpu):
+    host = gpu.runtime.pinned(8).view(np.int32)
+    host[:] = 3, 0
+    gpu.launch("int* x", "x[1] = x[0] + 1;", host.ctypes.data, block=(1,))
+    gpu.runtime.synchronize()
+    assert host.tolist() == [3, 4]
+    gpu.launch("int* x", "atomicMin(x, 0);", host.ctypes.data, block=(1,))
+    with pytest.raises(DeviceFault, match="atomic on pinned"):
+        gpu.runtime.synchronize()
 
 
 @pytest.mark.parametrize("own_streams", [False, True])

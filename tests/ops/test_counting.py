@@ -56,3 +56,13 @@ def test_random_ids(backend, tokens, experts, layout, seed):
     assert_same(backend.get(number_count(on_device, experts)), counts)
     order = np.argsort(ids, axis=None, kind="stable")[(ids < 0).sum() :]
     assert_same(backend.get(assign_pos(on_device, backend.put(counts.cumsum()))), order)
+
+
+def test_counts_may_be_a_list_of_arrays_on_any_device(backend):
+    ids, ends = backend.put(np.array([1, 0, 1])), [backend.put(np.array(n)) for n in (1, 3)]
+    for counts in ends, (1, ends[1]), [backend.put(np.array([1, 3]))], [ends]:
+        assert backend.get(assign_pos(ids, counts)).tolist() == [1, 0, 2]
+    with pytest.raises(TypeError, match="an entry of cum_count is of type"):
+        assign_pos(ids, [ends[0], backend.put(np.array(3.0))])
+    with pytest.raises(ValueError, match="rows of different lengths"):
+        assign_pos(ids, [ends[0], backend.put(np.array([3, 3]))])

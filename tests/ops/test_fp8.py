@@ -210,11 +210,11 @@ def test_any_shape(backend, height, width, dtype, ue8m0):
 @each_scale
 @pytest.mark.parametrize("shape", [(1, 9001), (7, 1312), (50, 3)], ids=str)
 def test_the_work_may_be_shared_out_in_any_way(backend, monkeypatch, shape, ue8m0):
-    monkeypatch.setattr(_launch, "MAX_BLOCKS", 2)
     monkeypatch.setattr(_scatter, "STREAM_BYTES", 1)
     monkeypatch.setattr(_threads, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(_threads, "thread_count", lambda: 4)
-    dequantize(backend, *quantize(backend, rows(shape), ue8m0), np.float32)
+    with _launch.tuned(max_blocks=2):
+        dequantize(backend, *quantize(backend, rows(shape), ue8m0), np.float32)
 
 
 @each_dtype

@@ -184,11 +184,11 @@ def test_the_most_experts(backend, groups):
 
 @pytest.mark.parametrize("experts", [24, 1200])
 def test_the_work_may_be_shared_out_in_any_way(backend, monkeypatch, experts):
-    monkeypatch.setattr(_launch, "MAX_BLOCKS", 3)
     monkeypatch.setattr(_gate, "SPILL_BYTES", 50_000)
     monkeypatch.setattr(_threads, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(_threads, "thread_count", lambda: 3)
-    gate(backend, normal((101, experts)), 3, normal(experts), num_groups=4, topk_groups=2)
+    with _launch.tuned(max_blocks=3):
+        gate(backend, normal((101, experts)), 3, normal(experts), num_groups=4, topk_groups=2)
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3), (0,), (3, 0), (1, 2, 1)], ids=str)

@@ -300,3 +300,14 @@ def test_a_cuda_graph_replays_on_new_routes(backend):
 def test_random_problems(backend, shape, dtype, layout, alignment, skew, seed):
     *arrays, experts = problem(*shape, dtype, seed, skew=skew)
     check(backend, *(samples.laid_out(a, layout) for a in arrays), experts, alignment)
+
+
+def test_a_vast_alignment_is_counted_before_it_is_allowed_for(backend):
+    x, ids, weights = np.ones((3, 1), "u1"), np.zeros((3, 1), "i4"), np.ones((3, 1), "f4")
+    got = moe_permute(backend.put(x), None, backend.put(ids), backend.put(weights), 9, None, 2**19)
+    assert backend.get(got.probs).tolist() == [1] * 3 + [0] * (2**19 - 3)
+    ids[1] = 5
+    with pytest.raises(ValueError, match=r"expert rows are above the limit"):
+        moe_permute(
+            backend.put(x), None, backend.put(ids), backend.put(weights), 9, None, 2**31 - 1
+        )

@@ -3,7 +3,9 @@
 import torch
 
 from moempi.devices import _lookup
-from moempi.devices.cuda._torch import TorchCudaDevice, TorchRuntime
+from moempi.devices._torch import TORCH_DTYPES
+from moempi.devices.cuda._device import CudaDevice
+from moempi.devices.cuda._torch import TorchRuntime
 from tests.emulator.backend import Emulated
 from tests.emulator.memory import raw_bytes
 from tests.emulator.runtime import EmulatedRuntime
@@ -16,7 +18,13 @@ class GpuTensor(torch.Tensor):
 class Runtime(EmulatedRuntime):
     float8 = TorchRuntime.float8
     describe = TorchRuntime.describe
-    wrap = TorchRuntime.wrap
+    inspect = TorchRuntime.inspect
+    resized = TorchRuntime.resized
+
+    def new_array(self, shape, dtype, nbytes):
+        address, owner = self.allocate(nbytes)
+        tensor = owner.new_empty(0, dtype=TORCH_DTYPES[dtype])
+        return address, tensor.set_(owner.untyped_storage(), 0, shape)
 
     def allocate(self, nbytes):
         address, owner = super().allocate(nbytes)
@@ -31,7 +39,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         Emulated()  # Skips without a compiler.
         self.runtime = Runtime()
-        device = TorchCudaDevice(self.runtime)
+        device = CudaDevice(self.runtime)
         monkeypatch.setitem(_lookup._finders, GpuTensor, lambda name, tensor: device)
 
     def put(self, tensor):

@@ -1,8 +1,7 @@
 """The adapter for CUDA tensors against the installed torch and CuPy, mostly with no GPU."""
 
-import inspect
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import moempi
 from moempi.devices._dtypes import BFLOAT16, FLOAT8
 from moempi.devices._torch import find_torch_device
 from moempi.devices.cuda import _torch
-from moempi.devices.cuda._array import DeviceArray
+from moempi.devices.cuda._device import CudaDevice
 from tests.devices.test_cuda_cupy import SOURCE, cupy, driver  # noqa: F401
 
 STREAM = 70
@@ -22,11 +21,10 @@ STREAM = 70
 def runtime(driver, monkeypatch):  # noqa: F811
     """For GPU 1, whose memory the host's stands in for."""
 
-    def current_stream(*given):
-        return SimpleNamespace(cuda_stream=STREAM + real.bind(*given).arguments["device"])
-
-    real = inspect.signature(torch.cuda.current_stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    # A build without CUDA lacks the function, but still declares it.
+    stubs = Path(torch.__file__).parent / "_C/__init__.pyi"
+    assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs.read_text()
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", STREAM.__add__, raising=False)
     made = _torch.TorchRuntime(1)
     assert made._gpu == torch.device("cuda:1")
     made._gpu = torch.device("cpu")
@@ -45,29 +43,33 @@ def test_work_goes_to_torchs_stream(runtime, driver):  # noqa: F811
 @pytest.mark.parametrize("shape", [(), (0, 5), (3, 5)])
 def test_wraps_torchs_memory_in_a_tensor_that_is_no_view(runtime, driver, shape, dtype):  # noqa: F811
     like = np.empty(shape, dtype)
-    address, owner = runtime.allocate(like.nbytes)
-    tensor = runtime.wrap(DeviceArray(address, shape, dtype, owner))
-    found, found_shape, strides, found_dtype = runtime.describe(tensor)
-    assert (found, found_shape, found_dtype) == (address, shape, dtype)
-    assert strides == like.strides or not like.size
+    address, tensor = runtime.new_array(shape, dtype, like.nbytes)
+    flat = runtime.resized(tensor, (like.size,))
+    assert runtime.describe(tensor)[1:] == (address, shape, None, dtype)
+    assert runtime.describe(flat)[1:] == (address, (like.size,), None, dtype)
     assert not tensor._is_view()
+    assert not flat._is_view()
     assert driver.named("alloc") == []
 
 
 def test_describes_a_view_from_its_first_element(runtime):
-    address, owner = runtime.allocate(60)
-    tensor = runtime.wrap(DeviceArray(address, (6, 5), BFLOAT16, owner)[2:])
-    assert runtime.describe(tensor[::2, 1:]) == (address + 22, (2, 4), (20, 2), BFLOAT16)
+    address, tensor = runtime.new_array((6, 5), BFLOAT16, 60)
+    assert runtime.describe(tensor[2::2, 1:])[1:] == (address + 22, (2, 4), (20, 2), BFLOAT16)
 
 
 def test_takes_the_values_of_a_lazy_view(runtime):
-    buffer = _torch.TorchCudaDevice(runtime).take(torch.tensor([1j]).conj())
+    buffer = CudaDevice(runtime).arrays.take(torch.tensor([1j]).conj())
     assert buffer.owner.numpy().tolist() == [-1j]
     assert buffer.address == buffer.owner.data_ptr()
 
 
 @pytest.mark.parametrize(
-    ("raised", "seen"), [(torch.cuda.OutOfMemoryError, MemoryError), (RuntimeError, RuntimeError)]
+    ("raised", "seen"),
+    [
+        (torch.OutOfMemoryError, MemoryError),
+        (torch.OutOfMemoryError,) * 2,
+        (RuntimeError, RuntimeError),
+    ],
 )
 def test_only_running_out_is_a_memory_error(runtime, monkeypatch, raised, seen):
     def refuse(*arguments, **options):
@@ -97,14 +99,14 @@ def on_gpu(index):
 
 
 def test_has_one_device_for_each_gpu(cupy, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(_torch, "_devices", {})
+    monkeypatch.setattr("moempi.devices._torch.gpu_devices", {})
     first, second, third = (find_torch_device("x", on_gpu(index)) for index in (0, 1, 0))
     assert first is third
-    assert (first.place, second.place, first.float8) == ("GPU 0", "GPU 1", FLOAT8)
+    assert (first.place, second.place, first.arrays.float8) == ("GPU 0", "GPU 1", FLOAT8)
 
 
 def test_says_how_to_install_cupy(monkeypatch):
-    monkeypatch.setattr(_torch, "_devices", {})
+    monkeypatch.setattr("moempi.devices._torch.gpu_devices", {})
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     with pytest.raises(RuntimeError, match=r"need CuPy.*moempi\[cuda12\]"):

@@ -67,9 +67,9 @@ def test_nothing_is_copied_in_or_out(dtype, device):
     def address(buffer):
         return buffer.ctypes.data if ours.on_host else buffer.address
 
-    assert address(ours.take(x[2:])) == x[2:].data_ptr()
-    buffer = ours.result((6, 4), NUMPY_DTYPES[dtype])
-    assert ours.give(buffer.reshape((2, 3, 4))[:1]).data_ptr() == address(buffer)
+    assert address(ours.arrays.take(x[2:])) == x[2:].data_ptr()
+    buffer = ours.arrays.result((6, 4), NUMPY_DTYPES[dtype])
+    assert ours.arrays.give(buffer.reshape((2, 3, 4))[:1]).data_ptr() == address(buffer)
 
 
 def test_a_result_large_enough_for_huge_pages(alone):

@@ -4,9 +4,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from moempi.cli._job import open_group, together
+from moempi.cli._job import CommandError, open_group, together
 from moempi.cli._pictures import check_plot
-from moempi.cli.bench import _collectives, _layer, _local
+from moempi.cli.bench import _collectives, _host, _layer, _local
 from moempi.cli.bench._case import Builder, measure
 from moempi.cli.bench._plot import plot
 from moempi.cli.bench._problem import Problem
@@ -15,6 +15,7 @@ from moempi.cli.bench._report import (
     Columns,
     Row,
     decimal,
+    duration,
     heading,
     mebibytes,
     report,
@@ -58,8 +59,11 @@ FAMILIES: dict[str, dict[str, Builder]] = {
     },
 }
 ROWS = {name: build for family in FAMILIES.values() for name, build in family.items()}
+_GROUPS = {**FAMILIES, "host": _host.CALLS}
+"""What ``--rows`` takes besides a row's name. The host's rows run only when asked for."""
 
 _NOTES = {
+    "host_only": "host side only, no GPU figure",
     "bytes_of_bfloat16": "{:.3f} of bfloat16's bytes",
     "over_forward": "{:.2f} x forward",
     "over_alltoall": "{:.1f} x Alltoall",
@@ -80,7 +84,7 @@ _COLUMNS: Columns = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser)
-    add_timing_arguments(parser, [*FAMILIES, *ROWS])
+    add_timing_arguments(parser, [*_GROUPS, *ROWS, *_host.CALLS])
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a .png, .svg or .pdf")
 
 
@@ -90,6 +94,8 @@ def execute(args: argparse.Namespace) -> int:
             plan = _plan(workloads(args), args.rows or list(FAMILIES))
             if args.plot and group.rank == 0:
                 check_plot(args.plot)
+            if args.plot and any(name in _host.CALLS for _, names in plan for name in names):
+                raise CommandError("--plot draws bandwidths, and the host's rows have none")
         rig = Rig(group, args.device)
         rows = _measure_all(rig, plan, args.repeats)
         run = rig.describe(workload for workload, _ in plan) | {"repeats": args.repeats}
@@ -104,7 +110,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _plan(sweep: list[Workload], asked: list[str]) -> list[tuple[Workload, list[str]]]:
     """The rows to measure on each workload."""
-    names = list(dict.fromkeys(name for it in asked for name in FAMILIES.get(it, [it])))
+    names = list(dict.fromkeys(name for it in asked for name in _GROUPS.get(it, [it])))
     sized = [name for name in names if name != "overhead"]
     plan = [(workload, sized) for workload in sweep if sized]
     return [*plan, (_layer.ONE_TOKEN, ["overhead"])] if "overhead" in names else plan
@@ -120,14 +126,21 @@ def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int)
             problem = Problem(rig, workload)
             for name in names:
                 bar.set_description(name)
-                rows.append(row := measure(name, ROWS[name], problem, repeats))
+                if name in ROWS:
+                    rows.append(row := measure(name, ROWS[name], problem, repeats))
+                else:
+                    rows.append(row := _host.measure_host(name, problem, repeats))
                 if (first := firsts.setdefault(name, row)) is not row:
                     row["time_growth"] = row["seconds"] / first["seconds"]
-                    if row["peak_bytes"] and first["peak_bytes"]:
+                    if row.get("peak_bytes") and first["peak_bytes"]:
                         row["peak_growth"] = row["peak_bytes"] / first["peak_bytes"]
                 bar.update()
     return rows
 
 
 def _notes(row: Row) -> str:
-    return "; ".join(form.format(row[key]) for key, form in _NOTES.items() if key in row)
+    notes = [form.format(row[key]) for key, form in _NOTES.items() if key in row]
+    for library in "CuPy", "torch":
+        if seconds := row.get(f"{library.lower()}_seconds"):
+            notes.append(f"{duration(seconds)} on {library} arrays")
+    return "; ".join(notes)

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from moempi.cli._routing import load_routing
 from moempi.cli.bench._rig import Rig, WrongResultError
 from moempi.cli.bench._workload import Workload
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray, wide_float
-from moempi.devices._interface import Array
 
 _CHUNK = 1 << 17
 """References are made this many values at a time, so that they need next to no memory."""

@@ -104,7 +104,11 @@ class Rig:
         return lambda: xp.copyto(out, source)
 
     def race(
-        self, tasks: Mapping[str, Task], repeats: int, traffic: int | None = None
+        self,
+        tasks: Mapping[str, Task],
+        repeats: int,
+        traffic: int | None = None,
+        clock: HostClock | None = None,
     ) -> dict[str, Timing]:
         """Time tasks in turn, on all ranks at once, in an order that changes at each repeat.
 
@@ -112,11 +116,13 @@ class Rig:
             tasks: The same names in the same order on every rank.
             repeats: Samples of each.
             traffic: The bytes that a call moves, if they are to be kept out of the GPU's cache.
+            clock: Another than the device's.
         """
-        singly = traffic is not None and traffic < self.clock.cache_bytes
+        clock = clock or self.clock
+        singly = traffic is not None and traffic < clock.cache_bytes
         calls = {}
         for name, task in tasks.items():
-            seconds = self._sample(task, 1)
+            seconds = self._sample(clock, task, 1)
             wanted = 1 if singly else int(SAMPLE_SECONDS / max(seconds, 1e-6))
             calls[name] = max(1, int(self.gather(wanted).min()))
         samples: dict[str, list[float]] = {name: [] for name in tasks}
@@ -124,18 +130,18 @@ class Rig:
         gc.collect()
         for _ in range(repeats):
             for name in order.permutation(list(tasks)).tolist():
-                samples[name].append(self._sample(tasks[name], calls[name]))
+                samples[name].append(self._sample(clock, tasks[name], calls[name]))
         return {name: summarise(self.gather(samples[name]), calls[name]) for name in tasks}
 
-    def _sample(self, task: Task, calls: int) -> float:
+    def _sample(self, clock: HostClock, task: Task, calls: int) -> float:
         # A sample must not depend on what ran before it. That goes beyond the caches: in a virtual
         # machine, pages that have long been free can cost 20 times as much to touch, and OpenMP's
         # threads spin for milliseconds after their last job.
         for _ in range(calls):
             task()
-        self.clock.prepare()
+        clock.prepare()
         self.gather(0)
-        seconds = self.clock.seconds(task, calls)
+        seconds = clock.seconds(task, calls)
         # A peer may need this rank's MPI to finish its task, and the next may block outside MPI.
         self.gather(0)
         return seconds

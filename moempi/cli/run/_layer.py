@@ -13,8 +13,8 @@ from moempi.cli.run._model import Model, Weights
 from moempi.cli.run._problem import Problem
 from moempi.cli.run._reference import expected_output, kept_routes, wrong_tokens
 from moempi.comm._group import Group
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import UINT8, HostArray
-from moempi.devices._interface import Array
 from moempi.parallel._batch import Batch
 from moempi.parallel._layer import ExpertParallel
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import FLOAT32, DType, HostArray
-from moempi.devices._interface import Array
 
 MAX_WIDTH = 2**15
 """Of tokens and of experts: ``MAX_WIDTH * MAX_VALUE * MAX_WEIGHT`` is below 2**24."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT8, INT32, UINT8, DType, HostArray
 from moempi.devices._fp8_format import BLOCK, SPAN, scale_layout
-from moempi.devices._interface import Device
+from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter, _simd_math  # noqa: F401  (It defines the operators.)
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._reduce import _lines_up
@@ -95,9 +95,14 @@ def _quantize(
                 scale[row, span // SPAN] = word
 
 
-def quantize_fp8(device: Device, x: HostArray, ue8m0: bool) -> tuple[HostArray, HostArray]:
+def quantize_fp8(
+    kernels: Kernels[HostArray], x: HostArray, ue8m0: bool
+) -> tuple[HostArray, HostArray]:
     scale_width, scale_dtype = scale_layout(x.shape[1], ue8m0)
-    q, scale = device.result(x.shape, FLOAT8), device.result((len(x), scale_width), scale_dtype)
+    q, scale = (
+        kernels.arrays.result(x.shape, FLOAT8),
+        kernels.arrays.result((len(x), scale_width), scale_dtype),
+    )
     if x.size:
         arguments = (as_lanes(x), q.view(UINT8), scale.view(INT32), ue8m0)
         split(_quantize[x.dtype], _count_spans(x), x.nbytes + q.nbytes, *arguments)
@@ -140,8 +145,10 @@ def _dequantize(
     finish_streaming()
 
 
-def dequantize_fp8(device: Device, values: HostArray, scale: HostArray, dtype: DType) -> HostArray:
-    out: HostArray = device.result(values.shape, dtype)
+def dequantize_fp8(
+    kernels: Kernels[HostArray], values: HostArray, scale: HostArray, dtype: DType
+) -> HostArray:
+    out = kernels.arrays.result(values.shape, dtype)
     if out.size:
         stream = out.nbytes >= _scatter.STREAM_BYTES
         source = (values.view(UINT8), scale.view(INT32), scale.dtype == INT32)

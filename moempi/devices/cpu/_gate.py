@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
-from moempi.devices._interface import Device, GateOptions
+from moempi.devices._kernels import GateOptions, Kernels
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._simd import LANES, LINE, as_lanes, load, store, zeros
 from moempi.devices.cpu._simd_math import any_lane, exp, where
@@ -221,14 +221,15 @@ def _gate(
 
 
 def topk_gate(
-    device: Device,
+    kernels: Kernels[HostArray],
     logits: HostArray,
     bias: HostArray | None,
     options: GateOptions,
+    scaling: float,
     scores: HostArray | None = None,
 ) -> tuple[HostArray, HostArray]:
     shape, wide = (len(logits), options.k), wide_float(logits.dtype)
-    ids, weights = device.result(shape, INT32), device.result(shape, wide)
+    ids, weights = kernels.arrays.result(shape, INT32), kernels.arrays.result(shape, wide)
     if len(logits):
         split(
             _gate[logits.dtype],
@@ -240,5 +241,6 @@ def topk_gate(
             weights,
             _NO_SCORES[wide] if scores is None else scores,
             *options,
+            scaling,
         )
     return ids, weights

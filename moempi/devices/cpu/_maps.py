@@ -3,8 +3,9 @@
 import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, INT32, INT64, HostArray
-from moempi.devices._interface import NO_FAULT, Device, Routes, Segments
+from moempi.devices._kernels import NO_FAULT, Kernels, Routes, RowLayout, RowMaps, Segments
 from moempi.devices._limits import MAX_ROWS, MAX_TOPK
+from moempi.devices._streams import Readback
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._slots import as_int64
 
@@ -92,18 +93,18 @@ def _route(
 
 
 def route(
-    device: Device,
+    kernels: Kernels[HostArray],
     ids: HostArray,
     num_experts: int,
     owner: HostArray | None = None,
     num_ranks: int = 0,
-) -> Routes:
-    maps = device.empty((3 if owner is None else 5, *ids.shape), INT32)
+) -> tuple[Routes[HostArray], Readback]:
+    maps = kernels.arrays.empty((3 if owner is None else 5, *ids.shape), INT32)
     tally = np.empty(num_experts + num_ranks + 2, INT64)
     _route(as_int64(ids), num_experts, _NO_TABLE if owner is None else owner, maps, tally)
     if owner is None:
-        return Routes(maps[0], maps[1], maps[2], None, None, tally)
-    return Routes(maps[0], maps[1], maps[2], maps[3], maps[4], tally)
+        return Routes(maps[0], maps[1], maps[2], None, None), Readback(tally)
+    return Routes(maps[0], maps[1], maps[2], maps[3], maps[4]), Readback(tally)
 
 
 @kernel(writes=("starts", "lengths"))
@@ -114,21 +115,14 @@ def _lay_out(
     num_rows: int,
     starts: HostArray,
     lengths: HostArray,
-) -> None:
-    start = 0
-    for expert in range(len(counts)):
-        wanted = max(0, min(claimed[expert], num_rows - start))
-        starts[expert] = start
-        lengths[expert] = max(0, min(counts[expert], wanted))
-        start = min(start + (wanted + alignment - 1) // alignment * alignment, num_rows)
-
-
-def lay_out(
-    device: Device, counts: HostArray, claimed: HostArray, alignment: int, num_rows: int
-) -> Segments:
-    segments = Segments(np.empty(len(counts), INT32), np.empty(len(counts), INT32))
-    _lay_out(counts, claimed, alignment, num_rows, *segments)
-    return segments
+) -> int:
+    owned = 0
+    for expert in range(len(starts)):
+        claim = max(0, min(claimed[expert], MAX_ROWS))
+        starts[expert] = min(owned, num_rows)
+        lengths[expert] = min(counts[expert], claim, num_rows - starts[expert])
+        owned += (claim + alignment - 1) // alignment * alignment
+    return owned
 
 
 @kernel(writes=("out",))
@@ -140,9 +134,12 @@ def _number(starts: HostArray, lengths: HostArray, first: HostArray, out: HostAr
 
 
 def number_rows(
-    device: Device, segments: Segments, size: int, first: HostArray | None = None
+    kernels: Kernels[HostArray],
+    segments: Segments[HostArray],
+    size: int,
+    first: HostArray | None = None,
 ) -> HostArray:
-    out: HostArray = device.result((size,), INT32)
+    out = kernels.arrays.result((size,), INT32)
     _number(*segments, _NO_TABLE if first is None else first, out)
     return out
 
@@ -181,18 +178,17 @@ def _place(
 
 
 def place_slots(
-    device: Device,
-    routes: Routes,
-    segments: Segments,
+    kernels: Kernels[HostArray],
+    routes: Routes[HostArray],
+    segments: Segments[HostArray],
     *,
     by_turn: bool,
     weights: HostArray | None = None,
     row_weights: HostArray | None = None,
-    dense: HostArray | None = None,
 ) -> HostArray:
     if weights is None or row_weights is None:
         weights, row_weights = np.empty((0, 0), FLOAT32), np.empty(0, FLOAT32)
-    rows: HostArray = device.empty(routes.expert.shape, INT32)
+    rows = kernels.arrays.empty(routes.expert.shape, INT32)
     _place[weights.dtype](
         routes.expert,
         routes.turn if by_turn else _NO_MAP,
@@ -200,10 +196,35 @@ def place_slots(
         *segments,
         weights,
         row_weights,
-        _NO_MAP if dense is None else dense,
+        _NO_MAP,
         rows,
     )
     return rows
+
+
+def map_rows(
+    kernels: Kernels[HostArray],
+    ids: HostArray,
+    weights: HostArray,
+    num_experts: int,
+    layout: RowLayout,
+    *,
+    labels: bool,
+    tally: bool,
+) -> RowMaps[HostArray]:
+    arrays, (alignment, num_rows, claimed) = kernels.arrays, layout
+    maps, counts = arrays.empty((3, *ids.shape), INT32), np.empty(num_experts + 3, INT64)
+    _route(as_int64(ids), num_experts, _NO_TABLE, maps, counts[:-1])
+    runs = Segments(np.empty(num_experts, INT32), np.empty(num_experts, INT32))
+    counts[-1] = _lay_out(
+        counts, counts if claimed is None else claimed, alignment, num_rows, *runs
+    )
+    row_weights = arrays.result((num_rows,), weights.dtype)
+    dense = arrays.result((len(ids), num_experts), INT32)
+    expert, rows, position = maps[0], maps[1], maps[2]  # The turns are not needed.
+    _place[weights.dtype](expert, _NO_MAP, position, *runs, weights, row_weights, dense, rows)
+    experts = number_rows(kernels, runs, num_rows) if labels else None
+    return RowMaps(rows, dense, row_weights, experts, Readback(counts) if tally else None)
 
 
 @kernel(writes=("rows", "weights", "faults"))
@@ -237,17 +258,10 @@ def _read_rowmap(
 def look_up_rows(
     dense: HostArray, ids: HostArray, row_weights: HostArray, rows: HostArray, weights: HostArray
 ) -> HostArray:
-    """Fill ``read_rowmap``'s first two results, and return the third."""
+    """Fill in each token's rows by ascending expert and its weights; return the fault words."""
     if dense.dtype != INT32:
         dense = as_int64(dense)
     faults = np.empty(3, INT64)
     variant = _read_rowmap[dense.dtype, weights.dtype]
     variant(dense, as_int64(ids), row_weights, rows, weights, faults)
     return faults
-
-
-def read_rowmap(
-    device: Device, dense: HostArray, ids: HostArray, row_weights: HostArray
-) -> tuple[HostArray, HostArray, HostArray]:
-    rows, weights = device.empty(ids.shape, INT32), device.result(ids.shape, row_weights.dtype)
-    return rows, weights, look_up_rows(dense, ids, row_weights, rows, weights)

@@ -7,7 +7,7 @@ expert, each as the id and the first and last word of the weight.
 import numpy as np
 
 from moempi.devices._dtypes import INT32, HostArray
-from moempi.devices._interface import NO_FAULT, Device
+from moempi.devices._kernels import NO_FAULT, Kernels
 from moempi.devices.cpu._arrivals import COUNTS, CROSSING, DECLINED, SLOT_WORDS, TOKENS
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._maps import check_token, count_turns, key_space
@@ -34,7 +34,12 @@ def _write(
 
 
 def write_note(
-    device: Device, ids: HostArray, weights: HostArray, experts: int, notes: HostArray, rank: int
+    kernels: Kernels[HostArray],
+    ids: HostArray,
+    weights: HostArray,
+    experts: int,
+    notes: HostArray,
+    rank: int,
 ) -> None:
     """Note ``[T, K]`` ids and their weights, or decline if an id is bad."""
     _write(as_int64(ids), weights.view(INT32), experts, notes, rank)

@@ -10,8 +10,8 @@ from collections import deque
 
 import numpy as np
 
+from moempi.devices._buffer import Shape
 from moempi.devices._dtypes import DType, HostArray
-from moempi.devices._interface import Shape
 from moempi.devices.cpu._threads import ranks_on_node
 
 SMALLEST = 1 << 17

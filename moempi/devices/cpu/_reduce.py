@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from moempi.devices._dtypes import SUMMABLE, HostArray, wide_float
-from moempi.devices._interface import Device
+from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._simd import (
@@ -132,7 +132,11 @@ def sum_tokens(
 
 
 def reduce_rows(
-    device: Device, source: HostArray, rows: HostArray, weights: HostArray | None, out: HostArray
+    kernels: Kernels[HostArray],
+    source: HostArray,
+    rows: HostArray,
+    weights: HostArray | None,
+    out: HostArray,
 ) -> None:
     variant, nbytes, arguments = sum_tokens(source, rows, weights, out)
     split(variant, len(out), nbytes, *arguments)
@@ -178,7 +182,7 @@ def _reduce_twice(
 
 
 def reduce_twice(
-    device: Device,
+    kernels: Kernels[HostArray],
     source: HostArray,
     rows: HostArray,
     weights: HostArray | None,
@@ -245,7 +249,7 @@ def _gradient(
 
 
 def scatter_gradient(
-    device: Device,
+    kernels: Kernels[HostArray],
     source: HostArray,
     rows: HostArray,
     index: HostArray | None,

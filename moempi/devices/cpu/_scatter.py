@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moempi.devices._arrays import Arrays
 from moempi.devices._dtypes import INT32, UINT8, HostArray
-from moempi.devices._interface import Device
+from moempi.devices._kernels import Kernels
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._simd import LINE, copy_bytes, finish_streaming, prefetch, stream_line
 from moempi.devices.cpu._threads import cache_share, split
@@ -73,7 +74,7 @@ def clear_rows(labels: HostArray, out: HostArray) -> None:
 
 
 def scatter_rows(
-    device: Device,
+    kernels: Kernels[HostArray],
     pairs: Sequence[tuple[HostArray, HostArray]],
     rows: HostArray,
     index: HostArray | None = None,
@@ -101,7 +102,9 @@ def _gather(
     finish_streaming()
 
 
-def gather_rows(device: Device, source: HostArray, index: HostArray, out: HostArray) -> None:
+def gather_rows(
+    kernels: Kernels[HostArray], source: HostArray, index: HostArray, out: HostArray
+) -> None:
     out = out.view(UINT8)
     split(_gather, len(out), out.size, source.view(UINT8), index, out, out.size >= STREAM_BYTES)
 
@@ -127,7 +130,11 @@ def _publish(
 
 
 def publish_rows(
-    device: Device, source: HostArray, tickets: HostArray, wanted: slice, out: HostArray
+    kernels: Kernels[HostArray],
+    source: HostArray,
+    tickets: HostArray,
+    wanted: slice,
+    out: HostArray,
 ) -> None:
     """Copy each token that has a ticket index within ``wanted`` to the same row of ``out``."""
     out = out.view(UINT8)
@@ -141,7 +148,7 @@ def _copy_pieces(start: int, stop: int, source: HostArray, out: HostArray) -> No
     out[span] = source[span]
 
 
-def copy(device: Device, source: HostArray, out: HostArray) -> None:
+def copy(arrays: Arrays[HostArray], source: HostArray, out: HostArray) -> None:
     alike = source.dtype is out.dtype and source.shape == out.shape
     # NumPy would leave out the padding between a record's fields.
     if alike and out.nbytes <= _COPY_PIECE and out.dtype.names is None:

@@ -7,7 +7,7 @@ the slots in order, which is all that a stable sort needs.
 import numpy as np
 
 from moempi.devices._dtypes import INT32, INT64, HostArray, signed
-from moempi.devices._interface import NO_FAULT, Device, Ranking, Segments
+from moempi.devices._kernels import NO_FAULT, Kernels, Ranking, Segments
 from moempi.devices.cpu._jit import kernel
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
@@ -41,8 +41,10 @@ def _rank(keys: HostArray, position: HostArray, tally: HostArray) -> None:
     tally[num_keys] = fault
 
 
-def rank_slots(device: Device, keys: HostArray, num_keys: int) -> Ranking:
-    ranking = Ranking(device.empty(keys.shape, INT32), device.result((num_keys + 1,), INT64))
+def rank_slots(kernels: Kernels[HostArray], keys: HostArray, num_keys: int) -> Ranking[HostArray]:
+    ranking = Ranking(
+        kernels.arrays.empty(keys.shape, INT32), kernels.arrays.result((num_keys + 1,), INT64)
+    )
     _rank(as_int64(keys), *ranking)
     return ranking
 
@@ -53,8 +55,10 @@ def _keep(ids: HostArray, position: HostArray, quota: HostArray, out: HostArray)
         out[i] = key if 0 <= key < len(quota) and 0 <= position[i] < quota[key] else -1
 
 
-def keep_slots(device: Device, ids: HostArray, position: HostArray, quota: HostArray) -> HostArray:
-    out: HostArray = device.result(ids.shape, signed(ids.dtype))
+def keep_slots(
+    kernels: Kernels[HostArray], ids: HostArray, position: HostArray, quota: HostArray
+) -> HostArray:
+    out = kernels.arrays.result(ids.shape, signed(ids.dtype))
     _keep[out.dtype](as_int64(ids), position, quota, out)
     return out
 
@@ -70,9 +74,9 @@ def _list(ids: HostArray, position: HostArray, starts: HostArray, out: HostArray
 
 
 def list_slots(
-    device: Device, ids: HostArray, position: HostArray, starts: HostArray, size: int
+    kernels: Kernels[HostArray], ids: HostArray, position: HostArray, starts: HostArray, size: int
 ) -> HostArray:
-    out: HostArray = device.result((size,), INT64)
+    out = kernels.arrays.result((size,), INT64)
     _list(as_int64(ids), position, starts, out)
     return out
 
@@ -85,8 +89,10 @@ def _grant(counts: HostArray, left: HostArray, out: HostArray) -> None:
             left[expert] -= out[worker, expert]
 
 
-def grant_capacity(device: Device, counts: HostArray, capacity: HostArray) -> HostArray:
-    out: HostArray = device.result(counts.shape, INT64)
+def grant_capacity(
+    kernels: Kernels[HostArray], counts: HostArray, capacity: HostArray
+) -> HostArray:
+    out = kernels.arrays.result(counts.shape, INT64)
     _grant(counts, capacity.copy(), out)
     return out
 
@@ -99,16 +105,18 @@ def _drop_second(ids: HostArray, values: HostArray, prob: HostArray, out: HostAr
         out[token, 1] = -1 if second + second < prob[token] else ids[token, 1]
 
 
-def drop_second(device: Device, ids: HostArray, values: HostArray, prob: HostArray) -> HostArray:
-    out: HostArray = device.result(ids.shape, signed(ids.dtype))
+def drop_second(
+    kernels: Kernels[HostArray], ids: HostArray, values: HostArray, prob: HostArray
+) -> HostArray:
+    out = kernels.arrays.result(ids.shape, signed(ids.dtype))
     _drop_second[values.dtype, out.dtype](as_int64(ids), values, prob, out)
     return out
 
 
 def mark_lightest(
-    device: Device, weights: HostArray, segments: Segments, capacity: int
+    kernels: Kernels[HostArray], weights: HostArray, segments: Segments[HostArray], capacity: int
 ) -> HostArray:
-    out: HostArray = device.empty(weights.shape, INT32)
+    out = kernels.arrays.empty(weights.shape, INT32)
     out[:] = 0
     # NumPy's selection is vectorised, and only overfull experts need it.
     for segment in np.flatnonzero(segments.lengths > capacity):

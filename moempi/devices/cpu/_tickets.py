@@ -8,7 +8,7 @@ import numpy as np
 from numpy import uintp
 
 from moempi.devices._dtypes import INT32, HostArray
-from moempi.devices._interface import Device, Routes
+from moempi.devices._kernels import Kernels, Routes
 from moempi.devices.cpu._jit import kernel
 
 
@@ -56,17 +56,19 @@ def _write(
 
 
 def write_tickets(
-    device: Device,
-    routes: Routes,
+    kernels: Kernels[HostArray],
+    routes: Routes[HostArray],
     weights: HostArray,
     owner: HostArray,
     key: HostArray,
     starts: HostArray,
     size: int,
 ) -> tuple[HostArray, HostArray]:
-    tickets = device.empty((size, 1 + weights.shape[1] * (2 + weights.itemsize // 4)), INT32)
-    index = device.empty(weights.shape, INT32)
-    _write(*routes[:5], weights.view(INT32), owner, key, starts, tickets, index)
+    tickets = kernels.arrays.empty(
+        (size, 1 + weights.shape[1] * (2 + weights.itemsize // 4)), INT32
+    )
+    index = kernels.arrays.empty(weights.shape, INT32)
+    _write(*routes, weights.view(INT32), owner, key, starts, tickets, index)
     return tickets, index
 
 
@@ -96,7 +98,7 @@ def _read(
 
 
 def read_tickets(
-    device: Device,
+    kernels: Kernels[HostArray],
     tickets: HostArray,
     starts: HostArray,
     tokens: HostArray,

@@ -1,20 +1,25 @@
 """The CUDA services, from CuPy. This module can be imported without it."""
 
+import contextlib
+import functools
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from moempi.devices._buffer import Array, Form, Shape
+from moempi.devices._device import Device
 from moempi.devices._dtypes import UINT8, DType, HostArray
-from moempi.devices._interface import Array, Shape
-from moempi.devices.cuda._array import DeviceArray
+from moempi.devices._out_of_memory import out_of_memory
+from moempi.devices._streams import Event
 from moempi.devices.cuda._device import CudaDevice
 from moempi.devices.cuda._nvrtc import cached_kernel, choose_target
-from moempi.devices.cuda._runtime import Dim, Event, Kernel, Runtime
+from moempi.devices.cuda._runtime import Description, Dim, Kernel, Runtime, Value
 
+HIGH_PRIORITY = -1
 _OUT_OF_MEMORY = 2
 """cudaErrorMemoryAllocation, which CuPy does not export."""
 _NOT_READY = 600
@@ -22,27 +27,43 @@ _NOT_READY = 600
 _LEGACY_STREAMS = (0, 1)
 """The default stream's two handles. It cannot be captured."""
 
-_devices: dict[int, CudaDevice] = {}
+gpu_devices: dict[int, Device] = {}
+"""The one device for the CuPy arrays on each GPU."""
 
 
 class _Stream(NamedTuple):
-    """All that CuPy's launches and events read of a stream."""
+    """All that CuPy's launches read of a stream."""
 
     ptr: int
 
 
-class _Event(NamedTuple):
-    """CuPy's own ``done`` takes every error for "not yet", so a GPU fault would pass for a hang."""
+_stream_of = functools.lru_cache(maxsize=256)(_Stream)
 
-    api: Any
-    event: Any
+
+class _Event(Event):
+    """CuPy's own ``done`` takes every error for "not yet", so a GPU fault would pass for a hang.
+
+    Handles are reused and never destroyed, which would need their GPU to be current.
+    """
+
+    __slots__ = ("_runtime", "handle")
+
+    def __init__(self, runtime: "CupyRuntime", handle: int) -> None:
+        self._runtime, self.handle = runtime, handle
 
     @property
     def done(self) -> bool:
-        status: int = self.api.eventQuery(self.event.ptr)
+        api = self._runtime._api
+        status: int = self._runtime._call(api.eventQuery, self.handle)
         if status not in (0, _NOT_READY):
-            raise self.api.CUDARuntimeError(status)
+            raise api.CUDARuntimeError(status)
         return status == 0
+
+    def synchronize(self) -> None:
+        self._runtime._call(self._runtime._api.eventSynchronize, self.handle)
+
+    def __del__(self) -> None:
+        self._runtime._idle_events.append(self.handle)
 
 
 class CupyRuntime(Runtime):
@@ -57,9 +78,13 @@ class CupyRuntime(Runtime):
         self._cupy = cupy
         self._api = cupy.cuda.runtime
         self._held_for_good: list[object] = []
+        self._idle_events: list[int] = []
 
-    def describe(self, array: Array) -> tuple[int, Shape, Shape, DType]:
-        return array.data.ptr, array.shape, array.strides, array.dtype
+    def inspect(self, array: Array) -> Form:
+        return array.shape, array.dtype
+
+    def describe(self, array: Array) -> Description:
+        return array, array.data.ptr, array.shape, array.strides, array.dtype
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         memory = self._allocate(self._cupy.cuda.alloc, nbytes)
@@ -67,9 +92,12 @@ class CupyRuntime(Runtime):
         self.hold_for_graph(memory)
         return memory.ptr, memory
 
-    def wrap(self, buffer: DeviceArray) -> Array:
-        memory = buffer.owner + (buffer.address - buffer.owner.ptr)
-        return self._cupy.ndarray(buffer.shape, buffer.dtype, memory)
+    def new_array(self, shape: Shape, dtype: DType, nbytes: int) -> tuple[int, Array]:
+        address, memory = self.allocate(nbytes)
+        return address, self._cupy.ndarray(shape, dtype, memory)
+
+    def resized(self, array: Array, shape: Shape) -> Array:
+        return self._cupy.ndarray(shape, array.dtype, array.data)
 
     def pinned(self, nbytes: int) -> HostArray:
         if not nbytes:
@@ -98,8 +126,8 @@ class CupyRuntime(Runtime):
                 file.flush()
                 raw = self._cupy.RawModule(path=file.name).get_function(binary.symbol)
 
-        def launch(grid: Dim, block: Dim, arguments: Sequence[np.generic | HostArray]) -> None:
-            self._call(raw, grid, block, tuple(arguments), stream=_Stream(self.stream()))
+        def launch(grid: Dim, block: Dim, arguments: Sequence[Value]) -> None:
+            self._call(raw, grid, block, tuple(arguments), stream=_stream_of(self.stream()))
 
         return launch
 
@@ -111,10 +139,15 @@ class CupyRuntime(Runtime):
         self._call(self._api.memsetAsync, out, byte, nbytes, self.stream())
 
     def record(self) -> Event:
-        with self.activate():
-            event = self._cupy.cuda.Event(disable_timing=True)
-            event.record(_Stream(self.stream()))
-        return _Event(self._api, event)
+        try:
+            handle = self._idle_events.pop()
+        except IndexError:
+            handle = self._call(self._api.eventCreateWithFlags, self._api.eventDisableTiming)
+        self._call(self._api.eventRecord, handle, self.stream())
+        return _Event(self, handle)
+
+    def wait(self, event: Event) -> None:
+        self._call(self._api.streamWaitEvent, self.stream(), cast(_Event, event).handle)
 
     def synchronize(self) -> None:
         self._call(self._api.streamSynchronize, self.stream())
@@ -122,9 +155,41 @@ class CupyRuntime(Runtime):
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream(self.index).ptr)
 
-    def activate(self) -> AbstractContextManager[object]:
-        device: AbstractContextManager[object] = self._cupy.cuda.Device(self.index)
-        return device
+    def new_stream(self) -> Any:
+        return self._call(self._cupy.cuda.Stream, non_blocking=True, priority=HIGH_PRIORITY)
+
+    @contextlib.contextmanager
+    def use_stream(self, stream: Any) -> Iterator[None]:
+        with self.activate(), stream:
+            yield
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        # Going back with cudaSetDevice would make a context on a GPU that was current only by
+        # default. The runtime follows the driver's current context, which may be none.
+        driver = self._cupy.cuda.driver
+        context, previous = self._context, driver.ctxGetCurrent()
+        if previous == context:
+            yield
+            return
+        try:
+            driver.ctxSetCurrent(context)
+            yield
+        finally:
+            driver.ctxSetCurrent(previous)
+
+    @functools.cached_property
+    def _context(self) -> int:
+        """The GPU's primary context. CuPy can get it only by changing a thread's device."""
+
+        def find() -> int:
+            self._api.setDevice(self.index)
+            return int(self._cupy.cuda.driver.ctxGetCurrent())
+
+        if self._api.getDevice() == self.index:
+            return find()
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(find).result()
 
     def identity(self) -> str:
         uuid: bytes = self._api.getDeviceProperties(self.index)["uuid"][:16]
@@ -152,13 +217,13 @@ class CupyRuntime(Runtime):
         except self._api.CUDARuntimeError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise
-            raise MemoryError(f"cannot allocate {nbytes:,} bytes for GPU {self.index}") from error
+            message = f"cannot allocate {nbytes:,} bytes for GPU {self.index}"
+            raise out_of_memory("cupy", message) from error
 
 
-def find_cupy_device(name: str, array: Array) -> CudaDevice:
-    """The one device for the CuPy arrays on an array's GPU."""
+def find_cupy_device(name: str, array: Array) -> Device:
     index = array.data.device_id
-    return _devices.get(index) or _devices.setdefault(index, CudaDevice(CupyRuntime(index)))
+    return gpu_devices.get(index) or gpu_devices.setdefault(index, CudaDevice(CupyRuntime(index)))
 
 
 def visible_gpus() -> int:

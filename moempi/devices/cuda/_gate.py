@@ -1,10 +1,10 @@
 """Launch the top-k gate."""
 
-from moempi.devices._dtypes import INT32, wide_float
-from moempi.devices._interface import GateOptions
-from moempi.devices.cuda._array import DeviceArray
-from moempi.devices.cuda._base import CudaBase
-from moempi.devices.cuda._launch import WARP, blocks_for, declare_formats, vector_width
+from moempi.devices._dtypes import INT32, DType, wide_float
+from moempi.devices._kernels import GateOptions
+from moempi.devices.cuda._base import KernelBase
+from moempi.devices.cuda._buffer import DeviceArray
+from moempi.devices.cuda._launch import WARP, blocks_for, declare_formats, planned, vector_width
 
 # These mirror the kernel's source.
 GATE_WARPS = 4
@@ -17,29 +17,35 @@ _TOPK_GATE = declare_formats("gate.cu", "topk_gate")
 
 
 def topk_gate(
-    device: CudaBase,
+    gpu: KernelBase,
     logits: DeviceArray,
     bias: DeviceArray | None,
     options: GateOptions,
+    scaling: float,
     scores: DeviceArray | None = None,
 ) -> tuple[DeviceArray, DeviceArray]:
     num_tokens, num_experts = logits.shape
-    shape, wide = (num_tokens, options.k), wide_float(logits.dtype)
-    ids, weights = device.result(shape, INT32), device.result(shape, wide)
-
-    width = vector_width(logits.address, num_experts * logits.dtype.itemsize)
-    entries = num_experts + (2 * options.num_groups if options.num_groups > 1 else 0)
-    length = -(-entries // 4) * 4
-    blocks, spill = blocks_for(num_tokens, GATE_WARPS), None
-    if length > SHARED_LIST:
-        per_block = GATE_WARPS * length
-        blocks = min(blocks, max(1, SPILL_BYTES // (per_block * wide.itemsize)))
-        spill = device.empty((blocks, per_block), wide)
-
+    plan = _plan(num_tokens, num_experts, logits.dtype, logits.address % 16, options.num_groups)
+    wide, blocks, width, length = plan
+    shape = (num_tokens, options.k)
+    ids, weights = gpu.arrays.result(shape, INT32), gpu.arrays.result(shape, wide)
+    spill = gpu.arrays.empty((blocks, GATE_WARPS, length), wide) if length > SHARED_LIST else None
     arguments = (
-        *(logits, num_tokens, num_experts, bias, options.k, options.sigmoid, options.normalize),
-        *(options.num_groups, options.topk_groups, wide.type(options.scaling)),
+        *(logits, num_tokens, num_experts, bias, *map(int, options), wide.type(scaling)),
         *(width, length, spill, ids, weights, scores),
     )
-    device.launch(_TOPK_GATE[logits.dtype], blocks, (WARP, GATE_WARPS), *arguments)
+    gpu.launch(_TOPK_GATE[logits.dtype], blocks, (WARP, GATE_WARPS), *arguments)
     return ids, weights
+
+
+@planned
+def _plan(
+    num_tokens: int, num_experts: int, dtype: DType, misalignment: int, num_groups: int
+) -> tuple[DType, int, int, int]:
+    """The dtype to compute in, the blocks, the bytes in a load, and the length of a warp's list."""
+    wide, blocks = wide_float(dtype), blocks_for(num_tokens, GATE_WARPS)
+    entries = num_experts + (2 * num_groups if num_groups > 1 else 0)
+    length = -(-entries // 4) * 4
+    if length > SHARED_LIST:
+        blocks = min(blocks, max(1, SPILL_BYTES // (GATE_WARPS * length * wide.itemsize)))
+    return wide, blocks, vector_width(misalignment, num_experts * dtype.itemsize), length

@@ -1,12 +1,32 @@
 """Launch the kernels that turn routes into row maps and tickets."""
 
-from moempi.devices._dtypes import INT32, INT64
-from moempi.devices._interface import NO_FAULT, Routes, Segments
-from moempi.devices.cuda._array import DeviceArray
-from moempi.devices.cuda._base import Argument, CudaBase
-from moempi.devices.cuda._launch import THREADS, blocks_for, declare, float_words, id_code
+from moempi.devices._dtypes import INT32
+from moempi.devices._kernels import Routes, RowLayout, RowMaps, Segments
+from moempi.devices._streams import Readback
+from moempi.devices.cuda._base import KernelBase
+from moempi.devices.cuda._buffer import DeviceArray
+from moempi.devices.cuda._launch import (
+    BLOCK,
+    THREADS,
+    Argument,
+    blocks_for,
+    declare,
+    float_words,
+    id_code,
+)
+from moempi.devices.cuda._rows import reduce_rows
+from moempi.devices.cuda._sort import SORT_FAULTS, plan_sort
+from moempi.devices.cuda._streams import PinnedReadback
 
-_LAY_OUT = declare("segments.cu", "lay_out")
+ROWMAP_FAULTS = 3
+"""Mirrors rowmap.cu."""
+TILE_ENTRIES = 4096
+"""How much of a ``[T, E]`` row map a block writes at a time, if that is a token or more."""
+CHECKING_BLOCKS = 256
+"""The most blocks that look rows up, since the host reads the fault words of each."""
+
+_LAY_OUT = declare("route.cu", "lay_out")
+_WRITE_ROWMAP = declare("rowmap.cu", "write_rowmap")
 _NUMBER_ROWS = declare("segments.cu", "number_rows")
 _PLACE_SLOTS = declare("rowmap.cu", "place_slots")
 _READ_ROWMAP = declare("rowmap.cu", "read_rowmap")
@@ -14,71 +34,106 @@ _WRITE_TICKETS = declare("tickets.cu", "write_tickets")
 _READ_TICKETS = declare("tickets.cu", "read_tickets")
 
 
-def lay_out(
-    device: CudaBase, counts: DeviceArray, claimed: DeviceArray, alignment: int, num_rows: int
-) -> Segments:
-    num_experts = len(counts)
-    both = device.empty((2 * num_experts,), INT32)
-    segments = Segments(both[:num_experts], both[num_experts:])
-    # With any larger alignment, too, the first expert that claims a row owns them all.
-    alignment = min(alignment, num_rows + 1)
-    arguments = (counts, claimed, num_experts, alignment, num_rows, *segments)
-    device.launch(_LAY_OUT, min(num_experts, 1), (THREADS,), *arguments)
-    return segments
+def map_rows(
+    gpu: KernelBase,
+    ids: DeviceArray,
+    weights: DeviceArray,
+    num_experts: int,
+    layout: RowLayout,
+    *,
+    labels: bool,
+    tally: bool,
+) -> RowMaps[DeviceArray]:
+    arrays, (num_tokens, topk), (alignment, num_rows, claimed) = gpu.arrays, ids.shape, layout
+    sort, slots = plan_sort(num_tokens, topk, num_experts), num_tokens * topk
+    scratch = arrays.empty((sort.words + 2 * slots + 2 * num_experts,), INT32)
+    maps = scratch.address + 4 * sort.words
+    runs = maps + 8 * slots
+    counts = PinnedReadback(gpu.streams, num_experts + SORT_FAULTS + 1) if tally else None
+    claims = None if claimed is None else gpu.streams.pin(claimed)
+    given = (ids, id_code(ids.dtype), num_tokens, topk, num_experts, alignment, num_rows)
+    pinned = (None if claims is None else claims.ctypes.data, counts.address if counts else None)
+    sort.run(gpu, _LAY_OUT, scratch, *given, *pinned, maps, runs)
+    if counts is not None:
+        counts.post()
+    if claims is not None:
+        gpu.streams.hold(claims)
+
+    dense = arrays.result((num_tokens, num_experts), INT32)
+    row_weights = arrays.result((num_rows,), weights.dtype)
+    experts = arrays.result((num_rows,), INT32) if labels else None
+    tile = max(1, min(THREADS // max(topk, 1), TILE_ENTRIES // num_experts))
+    blocks = max(blocks_for(num_tokens, tile), blocks_for(num_rows if labels else 0))
+    arguments = (
+        *(maps, runs, num_tokens, topk, num_experts, tile),
+        *(weights, float_words(weights.dtype), num_rows, row_weights, experts, dense),
+    )
+    gpu.launch(_WRITE_ROWMAP, blocks, BLOCK, *arguments)
+    rows = DeviceArray(maps, ids.shape, INT32, scratch.owner)
+    return RowMaps(rows, dense, row_weights, experts, counts)
 
 
 def number_rows(
-    device: CudaBase, segments: Segments, size: int, first: DeviceArray | None = None
+    gpu: KernelBase, segments: Segments[DeviceArray], size: int, first: DeviceArray | None = None
 ) -> DeviceArray:
-    out = device.result((size,), INT32)
+    out = gpu.arrays.result((size,), INT32)
     arguments = (*segments, len(segments.starts), first, size, out)
-    device.launch(_NUMBER_ROWS, blocks_for(size), (THREADS,), *arguments)
+    gpu.launch(_NUMBER_ROWS, blocks_for(size), BLOCK, *arguments)
     return out
 
 
 def place_slots(
-    device: CudaBase,
-    routes: Routes,
-    segments: Segments,
+    gpu: KernelBase,
+    routes: Routes[DeviceArray],
+    segments: Segments[DeviceArray],
     *,
     by_turn: bool,
     weights: DeviceArray | None = None,
     row_weights: DeviceArray | None = None,
-    dense: DeviceArray | None = None,
 ) -> DeviceArray:
-    rows = device.empty(routes.expert.shape, INT32)
+    rows = gpu.arrays.empty(routes.expert.shape, INT32)
     size, topk = rows.size, rows.shape[1]
     weighing: tuple[Argument, ...] = (None, 0, None, 0)
     if weights is not None and row_weights is not None:
-        device.fill(row_weights, 0)
+        gpu.arrays.fill(row_weights, 0)
         weighing = (weights, float_words(weights.dtype), row_weights, len(row_weights))
-    if dense is not None:
-        device.fill(dense, -1)
     slots = (routes.expert, routes.turn if by_turn else None, routes.position, size, topk)
-    arguments = (*slots, *segments, len(segments.starts), *weighing, dense, rows)
-    device.launch(_PLACE_SLOTS, blocks_for(size), (THREADS,), *arguments)
+    arguments = (*slots, *segments, len(segments.starts), *weighing, rows)
+    gpu.launch(_PLACE_SLOTS, blocks_for(size), BLOCK, *arguments)
     return rows
 
 
-def read_rowmap(
-    device: CudaBase, dense: DeviceArray, ids: DeviceArray, row_weights: DeviceArray
-) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    rows = device.empty(ids.shape, INT32)
-    weights = device.result(ids.shape, row_weights.dtype)
-    faults = device.empty((3,), INT64)
-    device.fill(faults, NO_FAULT)
+def unpermute(
+    gpu: KernelBase,
+    source: DeviceArray,
+    dense: DeviceArray,
+    ids: DeviceArray,
+    row_weights: DeviceArray,
+    weights: DeviceArray | None,
+    out: DeviceArray,
+    check: bool,
+) -> tuple[DeviceArray, Readback | None]:
+    # The look-up has a launch of its own, so that the host need not wait for the sums.
+    num_tokens, topk = shape = ids.shape
+    rows, slot_weights = gpu.arrays.empty(shape, INT32), gpu.arrays.result(shape, row_weights.dtype)
+    blocks = min(blocks_for(num_tokens * topk), CHECKING_BLOCKS)
+    faults = PinnedReadback(gpu.streams, blocks * ROWMAP_FAULTS) if check else None
     arguments = (
         *(dense, id_code(dense.dtype), dense.shape[1]),
-        *(ids, id_code(ids.dtype), ids.size, ids.shape[1]),
-        *(row_weights, float_words(row_weights.dtype), len(row_weights)),
+        *(ids, id_code(ids.dtype), num_tokens * topk, topk),
+        *(row_weights, float_words(row_weights.dtype), row_weights.shape[0]),
+        *(rows, slot_weights, faults.address if faults else None),
     )
-    device.launch(_READ_ROWMAP, blocks_for(ids.size), (THREADS,), *arguments, rows, weights, faults)
-    return rows, weights, faults
+    gpu.launch(_READ_ROWMAP, blocks, BLOCK, *arguments)
+    if faults is not None:
+        faults.post()
+    reduce_rows(gpu, source, rows, weights, out)
+    return slot_weights, faults
 
 
 def write_tickets(
-    device: CudaBase,
-    routes: Routes,
+    gpu: KernelBase,
+    routes: Routes[DeviceArray],
     weights: DeviceArray,
     owner: DeviceArray,
     key: DeviceArray,
@@ -86,19 +141,19 @@ def write_tickets(
     size: int,
 ) -> tuple[DeviceArray, DeviceArray]:
     slots, topk, words = weights.size, weights.shape[1], float_words(weights.dtype)
-    tickets = device.empty((size, 1 + topk * (2 + words)), INT32)
-    ticket_map = device.empty(weights.shape, INT32)
-    device.fill(tickets, -1)
+    tickets = gpu.arrays.empty((size, 1 + topk * (2 + words)), INT32)
+    ticket_map = gpu.arrays.empty(weights.shape, INT32)
+    gpu.arrays.fill(tickets, -1)
     arguments = (
-        *(*routes[:5], slots, topk, weights, words),
+        *(*routes, slots, topk, weights, words),
         *(owner, key, len(owner), starts, len(starts), tickets, size, ticket_map),
     )
-    device.launch(_WRITE_TICKETS, blocks_for(slots), (THREADS,), *arguments)
+    gpu.launch(_WRITE_TICKETS, blocks_for(slots), BLOCK, *arguments)
     return tickets, ticket_map
 
 
 def read_tickets(
-    device: CudaBase,
+    gpu: KernelBase,
     tickets: DeviceArray,
     starts: DeviceArray,
     tokens: DeviceArray,
@@ -106,9 +161,9 @@ def read_tickets(
     row_weights: DeviceArray,
 ) -> None:
     num_tickets, topk = rows.shape
-    device.fill(row_weights, 0)
+    gpu.arrays.fill(row_weights, 0)
     arguments = (
         *(tickets, num_tickets, topk, float_words(row_weights.dtype), starts, len(starts)),
         *(tokens, rows, row_weights, len(row_weights)),
     )
-    device.launch(_READ_TICKETS, blocks_for(num_tickets * max(topk, 1)), (THREADS,), *arguments)
+    gpu.launch(_READ_TICKETS, blocks_for(num_tickets * max(topk, 1)), BLOCK, *arguments)

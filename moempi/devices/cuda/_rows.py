@@ -3,18 +3,24 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moempi.devices.cuda._array import DeviceArray
-from moempi.devices.cuda._base import Argument, CudaBase
-from moempi.devices.cuda._launch import WARP, blocks_for, declare, declare_formats, vector_width
+from moempi.devices.cuda._base import KernelBase
+from moempi.devices.cuda._buffer import DeviceArray
+from moempi.devices.cuda._launch import (
+    WARP,
+    Argument,
+    blocks_for,
+    declare,
+    declare_formats,
+    planned,
+    tuning,
+    vector_width,
+)
 
 # These mirror the kernels' source.
 ROW_THREADS = 128
 MOVE_DEPTH = 4
 REDUCE_DEPTH = 2
 PADDING_ROWS = 16
-
-BUSY_TEAMS = 2048
-"""Rows are cut finer until there are this many pieces: about 16 warps for each multiprocessor."""
 
 _SCATTER_ROWS = declare("move_rows.cu", "scatter_rows")
 _GATHER_ROWS = declare("move_rows.cu", "gather_rows")
@@ -29,73 +35,67 @@ class Teams(NamedTuple):
     span: int
     """Vectors in a piece."""
 
-    def pieces(self, row_length: int) -> int:
-        return -(-row_length // self.span)
 
-
-def form_teams(num_rows: int, row_length: int, depth: int) -> Teams:
-    """Teams for rows of ``row_length`` vectors, of which a thread can hold ``depth``."""
+@planned
+def form_teams(num_rows: int, row_length: int, summing: bool) -> Teams:
+    """Teams that copy or sum rows of ``row_length`` vectors."""
+    wanted = tuning()
+    depth = (
+        min(REDUCE_DEPTH, wanted.reduce_depth) if summing else min(MOVE_DEPTH, wanted.move_depth)
+    )
     lanes = min(WARP, 1 << (row_length - 1).bit_length())
-    while depth > 1 and num_rows * -(-row_length // (lanes * depth)) < BUSY_TEAMS:
+    while depth > 1 and num_rows * -(-row_length // (lanes * depth)) < wanted.busy_teams:
         depth //= 2
     return Teams((lanes, ROW_THREADS // lanes), lanes * depth)
 
 
 def scatter_rows(
-    device: CudaBase,
+    gpu: KernelBase,
     pairs: Sequence[tuple[DeviceArray, DeviceArray]],
     rows: DeviceArray,
     index: DeviceArray | None = None,
     labels: DeviceArray | None = None,
 ) -> None:
-    num_sources, num_rows = map(len, pairs[0])
+    (source, out), (num_tokens, topk) = pairs[0], rows.shape
+    num_rows = out.shape[0]
     if not num_rows:
         return
-    length, width = _vectors(*pairs[0])
+    length, width = _vectors(source, out)
     scales: tuple[Argument, Argument] = pairs[1] if len(pairs) > 1 else (None, None)
     scale_length, scale_width = _vectors(*pairs[1]) if len(pairs) > 1 else (0, 0)
     padding_jobs = 0 if labels is None else -(-num_rows // PADDING_ROWS)
-    jobs = padding_jobs + (len(rows) if rows.size else 0)
-    teams = form_teams(jobs, max(length, scale_length), MOVE_DEPTH)
-    token_pieces = teams.pieces(length)
-    pieces = token_pieces + teams.pieces(scale_length)
+    jobs = padding_jobs + (num_tokens if topk else 0)
+    block, span = form_teams(jobs, max(length, scale_length), False)
+    token_pieces = -(-length // span)
+    pieces = token_pieces + -(-scale_length // span)
     arguments = (
-        *(*pairs[0], length, width, *scales, scale_length, scale_width),
-        *(teams.span, token_pieces, pieces, num_sources, num_rows),
-        *(rows, jobs, rows.shape[1], index, labels, padding_jobs),
+        *(source, out, length, width, *scales, scale_length, scale_width),
+        *(span, token_pieces, pieces, source.shape[0], num_rows),
+        *(rows, jobs, topk, index, labels, padding_jobs),
     )
-    device.launch(_SCATTER_ROWS, blocks_for(jobs * pieces, teams.block[1]), teams.block, *arguments)
+    gpu.launch(_SCATTER_ROWS, blocks_for(jobs * pieces, block[1]), block, *arguments)
 
 
-def gather_rows(
-    device: CudaBase, source: DeviceArray, index: DeviceArray, out: DeviceArray
-) -> None:
-    length, width = _vectors(source, out)
-    teams = form_teams(len(out), length, MOVE_DEPTH)
-    pieces = teams.pieces(length)
-    arguments = (source, out, length, width, teams.span, pieces, len(source), index, len(out))
-    blocks = blocks_for(len(out) * pieces, teams.block[1])
-    device.launch(_GATHER_ROWS, blocks, teams.block, *arguments)
+def gather_rows(gpu: KernelBase, source: DeviceArray, index: DeviceArray, out: DeviceArray) -> None:
+    num_rows = out.shape[0]
+    blocks, block, tiling = _tile(num_rows, *_vectors(source, out), False)
+    gpu.launch(_GATHER_ROWS, blocks, block, source, out, *tiling, source.shape[0], index, num_rows)
 
 
 def reduce_rows(
-    device: CudaBase,
+    gpu: KernelBase,
     source: DeviceArray,
     rows: DeviceArray,
     weights: DeviceArray | None,
     out: DeviceArray,
 ) -> None:
-    length, width = _vectors(source, out)
-    teams = form_teams(len(out), length, REDUCE_DEPTH)
-    pieces = teams.pieces(length)
-    tiling = (source, out, length, width, teams.span, pieces)
-    blocks = blocks_for(len(out) * pieces, teams.block[1])
-    arguments = (*tiling, len(source), rows, *rows.shape, weights)
-    device.launch(_REDUCE_ROWS[source.dtype], blocks, teams.block, *arguments)
+    blocks, block, tiling = _tile(out.shape[0], *_vectors(source, out), True)
+    arguments = (source, out, *tiling, source.shape[0], rows, *rows.shape, weights)
+    gpu.launch(_REDUCE_ROWS[source.dtype], blocks, block, *arguments)
 
 
 def reduce_twice(
-    device: CudaBase,
+    gpu: KernelBase,
     source: DeviceArray,
     rows: DeviceArray,
     weights: DeviceArray | None,
@@ -104,20 +104,16 @@ def reduce_twice(
     index: DeviceArray,
     out: DeviceArray,
 ) -> None:
-    length, width = _vectors(source, partials, out)
-    teams = form_teams(len(out), length, REDUCE_DEPTH)
-    pieces = teams.pieces(length)
-    arguments = (
-        *(source, out, length, width, teams.span, pieces),
-        *(len(source), rows, len(rows), rows.shape[1], weights),
-        *(partials, len(partials), span.start, index, len(index), index.shape[1]),
+    blocks, block, tiling = _tile(out.shape[0], *_vectors(source, partials, out), True)
+    arguments: tuple[Argument, ...] = (
+        *(source, out, *tiling, source.shape[0], rows, *rows.shape, weights),
+        *(partials, partials.shape[0], span.start, index, *index.shape),
     )
-    blocks = blocks_for(len(out) * pieces, teams.block[1])
-    device.launch(_REDUCE_TWICE[source.dtype], blocks, teams.block, *arguments)
+    gpu.launch(_REDUCE_TWICE[source.dtype], blocks, block, *arguments)
 
 
 def scatter_gradient(
-    device: CudaBase,
+    gpu: KernelBase,
     source: DeviceArray,
     rows: DeviceArray,
     index: DeviceArray | None,
@@ -138,11 +134,24 @@ def scatter_gradient(
         *(source, y, out, length, width, len(source), num_rows),
         *(rows, rows.size, rows.shape[1], index, labels, weights, dots),
     )
-    device.launch(_SCATTER_GRADIENT[source.dtype], blocks, block, *arguments)
+    gpu.launch(_SCATTER_GRADIENT[source.dtype], blocks, block, *arguments)
 
 
 def _vectors(first: DeviceArray, *others: DeviceArray) -> tuple[int, int]:
     """How many vectors fill a row of some 2-D buffers, and the bytes in each."""
     row_bytes = first.shape[1] * first.dtype.itemsize
-    width = vector_width(row_bytes, first.address, *[other.address for other in others])
+    bits = row_bytes | first.address
+    for other in others:
+        bits |= other.address
+    width = vector_width(bits % 16)
     return row_bytes // width, width
+
+
+@planned
+def _tile(
+    num_rows: int, length: int, width: int, summing: bool
+) -> tuple[int, tuple[int, int], tuple[int, int, int, int]]:
+    """The blocks and the block for a team a piece, and the kernel's arguments that say so."""
+    block, span = form_teams(num_rows, length, summing)
+    pieces = -(-length // span)
+    return blocks_for(num_rows * pieces, block[1]), block, (length, width, span, pieces)

@@ -7,13 +7,13 @@ written against this interface runs without a GPU.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._dtypes import DType, HostArray
-from moempi.devices._interface import Array, Shape
-from moempi.devices.cuda._array import DeviceArray
+from moempi.devices._streams import Event
 
 COMPILE_OPTIONS = (
     "--std=c++17",
@@ -25,27 +25,22 @@ COMPILE_OPTIONS = (
 )
 
 Dim: TypeAlias = tuple[int, ...]
-Kernel: TypeAlias = Callable[[Dim, Dim, Sequence[np.generic | HostArray]], None]
-"""``kernel(grid, block, arguments)`` queues a launch on the current stream.
-
-Each argument is a NumPy scalar of exactly its C type's width; a pointer is a ``numpy.uint64``. A
-struct passed by value is a NumPy array of one element. Shared memory is static.
-"""
-
-
-class Event(Protocol):
-    """A point in a stream."""
-
-    @property
-    def done(self) -> bool:
-        """Whether all work before the point has finished. Never blocks; raises if it failed."""
+Value: TypeAlias = int | np.generic | HostArray | None
+"""A kernel's argument, as CuPy takes it. An ``int``, but no ``bool``, is an ``i64`` or a pointer,
+and None the null pointer. A NumPy scalar has exactly its C type's width, and a NumPy array of one
+element is a struct."""
+Kernel: TypeAlias = Callable[[Dim, Dim, Sequence[Value]], None]
+"""``kernel(grid, block, arguments)`` queues a launch. Shared memory is static."""
+Description: TypeAlias = tuple[Any, int, Shape, Shape | None, DType]
+"""What keeps an array's values in memory, the address of the first, the shape, the strides in bytes
+or None for C order, and the dtype."""
 
 
 class Runtime(ABC):
     """One array library on one GPU.
 
-    All work goes to that GPU's current stream, whichever GPU is current, and no method leaves
-    another GPU current than it found.
+    All work goes to that GPU's current stream, whichever GPU is current. No method leaves another
+    GPU current than it found, or makes a context on one.
     """
 
     index: int
@@ -54,8 +49,12 @@ class Runtime(ABC):
     """The dtype in which the library's arrays hold float8_e4m3fn values."""
 
     @abstractmethod
-    def describe(self, array: Array) -> tuple[int, Shape, Shape, DType]:
-        """The address of an array's first element, its shape, its strides in bytes, its dtype."""
+    def inspect(self, array: Array) -> Form:
+        """The shape and dtype of one of the library's arrays."""
+
+    @abstractmethod
+    def describe(self, array: Array) -> Description:
+        """Where its values are."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, Any]:
@@ -65,12 +64,19 @@ class Runtime(ABC):
         """
 
     @abstractmethod
-    def wrap(self, buffer: DeviceArray) -> Array:
-        """The library's array over a buffer whose owner came from ``allocate``."""
+    def new_array(self, shape: Shape, dtype: DType, nbytes: int) -> tuple[int, Array]:
+        """As ``allocate``, with one of the library's arrays as the owner."""
+
+    @abstractmethod
+    def resized(self, array: Array, shape: Shape) -> Array:
+        """An array over the first elements of one from ``new_array``."""
 
     @abstractmethod
     def pinned(self, nbytes: int) -> HostArray:
-        """New page-locked host memory, as uint8. Keep it until the copies that use it finish."""
+        """New page-locked host memory, as uint8. Keep it until the work that uses it is done.
+
+        Kernels can load and store at the same address, but must not use atomics there.
+        """
 
     def hold_for_graph(self, owner: object) -> bool:
         """Whether the stream is being captured. If so, ``owner`` now lives as long as the graph."""
@@ -98,12 +104,24 @@ class Runtime(ABC):
         """Mark the end of the work queued so far."""
 
     @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Order later work behind an event of any runtime on this GPU."""
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait for the work queued so far."""
 
     @abstractmethod
     def stream(self) -> int:
         """The current stream's handle."""
+
+    @abstractmethod
+    def new_stream(self) -> Any:
+        """A stream of high priority that does not synchronize with the default stream."""
+
+    @abstractmethod
+    def use_stream(self, stream: Any) -> AbstractContextManager[object]:
+        """Make one from ``new_stream`` current in this thread for a block."""
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[object]:

@@ -1,10 +1,10 @@
 """Launch the kernels that list and prune slots."""
 
 from moempi.devices._dtypes import INT32, INT64, signed
-from moempi.devices._interface import Segments
-from moempi.devices.cuda._array import DeviceArray
-from moempi.devices.cuda._base import CudaBase
-from moempi.devices.cuda._launch import THREADS, blocks_for, declare, float_words, id_code
+from moempi.devices._kernels import Segments
+from moempi.devices.cuda._base import KernelBase
+from moempi.devices.cuda._buffer import DeviceArray
+from moempi.devices.cuda._launch import BLOCK, blocks_for, declare, float_words, id_code
 
 DIGITS = 256
 """Mirrors mark_lightest.cu."""
@@ -17,49 +17,49 @@ _MARK_LIGHTEST = declare("mark_lightest.cu", "mark_lightest")
 
 
 def keep_slots(
-    device: CudaBase, ids: DeviceArray, position: DeviceArray, quota: DeviceArray
+    gpu: KernelBase, ids: DeviceArray, position: DeviceArray, quota: DeviceArray
 ) -> DeviceArray:
-    out = device.result(ids.shape, signed(ids.dtype))
+    out = gpu.arrays.result(ids.shape, signed(ids.dtype))
     arguments = (ids, id_code(ids.dtype), ids.size, position, quota, quota.size, out)
-    device.launch(_KEEP_SLOTS, blocks_for(ids.size), (THREADS,), *arguments)
+    gpu.launch(_KEEP_SLOTS, blocks_for(ids.size), BLOCK, *arguments)
     return out
 
 
 def list_slots(
-    device: CudaBase, ids: DeviceArray, position: DeviceArray, starts: DeviceArray, size: int
+    gpu: KernelBase, ids: DeviceArray, position: DeviceArray, starts: DeviceArray, size: int
 ) -> DeviceArray:
-    out = device.result((size,), INT64)
+    out = gpu.arrays.result((size,), INT64)
     if size:
-        device.fill(out, -1)
+        gpu.arrays.fill(out, -1)
         arguments = (ids, id_code(ids.dtype), ids.size, position, starts, starts.size, out, size)
-        device.launch(_LIST_SLOTS, blocks_for(ids.size), (THREADS,), *arguments)
+        gpu.launch(_LIST_SLOTS, blocks_for(ids.size), BLOCK, *arguments)
     return out
 
 
-def grant_capacity(device: CudaBase, counts: DeviceArray, capacity: DeviceArray) -> DeviceArray:
-    out = device.result(counts.shape, INT64)
+def grant_capacity(gpu: KernelBase, counts: DeviceArray, capacity: DeviceArray) -> DeviceArray:
+    out = gpu.arrays.result(counts.shape, INT64)
     if counts.size:
         arguments = (counts, capacity, len(counts), capacity.size, out)
-        device.launch(_GRANT_CAPACITY, blocks_for(capacity.size), (THREADS,), *arguments)
+        gpu.launch(_GRANT_CAPACITY, blocks_for(capacity.size), BLOCK, *arguments)
     return out
 
 
 def drop_second(
-    device: CudaBase, ids: DeviceArray, values: DeviceArray, prob: DeviceArray
+    gpu: KernelBase, ids: DeviceArray, values: DeviceArray, prob: DeviceArray
 ) -> DeviceArray:
-    out = device.result(ids.shape, signed(ids.dtype))
+    out = gpu.arrays.result(ids.shape, signed(ids.dtype))
     arguments = (ids, id_code(ids.dtype), len(ids), values, prob, float_words(values.dtype), out)
-    device.launch(_DROP_SECOND, blocks_for(len(ids)), (THREADS,), *arguments)
+    gpu.launch(_DROP_SECOND, blocks_for(len(ids)), BLOCK, *arguments)
     return out
 
 
 def mark_lightest(
-    device: CudaBase, weights: DeviceArray, segments: Segments, capacity: int
+    gpu: KernelBase, weights: DeviceArray, segments: Segments[DeviceArray], capacity: int
 ) -> DeviceArray:
     num_rows, num_segments = len(weights), len(segments.starts)
-    out = device.empty((num_rows,), INT32)
-    device.fill(out, 0)
+    out = gpu.arrays.empty((num_rows,), INT32)
+    gpu.arrays.fill(out, 0)
     if capacity < num_rows:
         given = (weights, float_words(weights.dtype), num_rows, *segments, num_segments)
-        device.launch(_MARK_LIGHTEST, blocks_for(num_segments, 1), (DIGITS,), *given, capacity, out)
+        gpu.launch(_MARK_LIGHTEST, blocks_for(num_segments, 1), (DIGITS,), *given, capacity, out)
     return out

@@ -1,18 +1,17 @@
 """CUDA tensors: memory and streams from torch, launches and copies from CuPy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from moempi.devices._dtypes import FLOAT8, DType
-from moempi.devices._interface import Array, Shape
+from moempi.devices._buffer import Array, Form, Shape
+from moempi.devices._dtypes import FLOAT8, UINT8, DType
+from moempi.devices._out_of_memory import out_of_memory
 from moempi.devices._torch import NUMPY_DTYPES, TORCH_DTYPES, byte_strides, resolved
-from moempi.devices.cuda import _layout
-from moempi.devices.cuda._array import DeviceArray
-from moempi.devices.cuda._cupy import CupyRuntime
-from moempi.devices.cuda._device import CudaDevice
-
-_devices: dict[int, CudaDevice] = {}
+from moempi.devices.cuda._cupy import HIGH_PRIORITY, CupyRuntime
+from moempi.devices.cuda._runtime import Description
 
 
 class TorchRuntime(CupyRuntime):
@@ -29,36 +28,41 @@ class TorchRuntime(CupyRuntime):
             ) from error
         self._gpu = torch.device("cuda", index)
 
-    def describe(self, array: Array) -> tuple[int, Shape, Shape, DType]:
-        return array.data_ptr(), tuple(array.shape), byte_strides(array), NUMPY_DTYPES[array.dtype]
+    def inspect(self, array: Array) -> Form:
+        return tuple(array.shape), NUMPY_DTYPES[array.dtype]
+
+    def describe(self, array: Array) -> Description:
+        tensor = resolved(array)
+        strides = None if tensor.is_contiguous() else byte_strides(tensor)
+        return tensor, tensor.data_ptr(), tuple(tensor.shape), strides, NUMPY_DTYPES[array.dtype]
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
-        try:
-            owner = torch.empty(nbytes, dtype=torch.uint8, device=self._gpu)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(f"cannot allocate {nbytes:,} bytes on GPU {self.index}") from error
-        return owner.data_ptr(), owner
+        return self.new_array((nbytes,), UINT8, nbytes)
 
-    def wrap(self, buffer: DeviceArray) -> Array:
+    def new_array(self, shape: Shape, dtype: DType, nbytes: int) -> tuple[int, Array]:
+        try:
+            tensor = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self._gpu)
+        except torch.OutOfMemoryError as error:
+            message = f"cannot allocate {nbytes:,} bytes on GPU {self.index}"
+            raise out_of_memory("torch", message) from error
+        return tensor.data_ptr(), tensor
+
+    def resized(self, array: Array, shape: Shape) -> Array:
         # Autograd limits what may be done to a view, so this is a new tensor on the same storage.
-        owner = buffer.owner
-        offset = (buffer.address - owner.data_ptr()) // buffer.dtype.itemsize
-        tensor = owner.new_empty(0, dtype=TORCH_DTYPES[buffer.dtype])
-        return tensor.set_(owner.untyped_storage(), offset, buffer.shape)
+        return array.new_empty(0).set_(array.untyped_storage(), 0, shape)
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self.index).cuda_stream)
+        # As in the code that torch.compile writes: ``current_stream`` builds an object each time.
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def new_stream(self) -> Any:
+        return torch.cuda.Stream(self._gpu, priority=HIGH_PRIORITY)  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def use_stream(self, stream: Any) -> Iterator[None]:
+        with self.activate(), torch.cuda.stream(stream):
+            yield
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
         super().release_memory()
-
-
-class TorchCudaDevice(CudaDevice):
-    def take(self, array: Array) -> DeviceArray:
-        return _layout.take(self, resolved(array))
-
-
-def gpu_device(index: int) -> CudaDevice:
-    """The one device for the tensors on a GPU."""
-    return _devices.get(index) or _devices.setdefault(index, TorchCudaDevice(TorchRuntime(index)))

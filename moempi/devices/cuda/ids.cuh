@@ -4,6 +4,10 @@
 
 constexpr i64 INT32_CODE = -4;
 
+// Kernels find the lowest index with a fault as a u32, and the host gets it as an i64.
+constexpr u32 NO_FAULT = ~0u;
+__device__ __forceinline__ i64 fault_word(u32 index) { return index == NO_FAULT ? -1 : i64(index); }
+
 // A uint64 that no i64 holds saturates, so it is out of every range and never looks like -1.
 __device__ __forceinline__ i64 load_id(const void* ids, i64 code, i64 i) {
   if (code == -4) return static_cast<const int*>(ids)[i];

@@ -3,15 +3,14 @@
 #include "sort.cuh"
 
 __global__ void __launch_bounds__(SORT_THREADS, 1)
-    rank_slots(i64 stage, i64 chunk_size, u32* table, WarpCounts* spilled_counts, u32* spilled_seen,
-               const void* ids, i64 code, i64 size, i64 num_keys, int* position, i64* tally) {
-  const i64 begin = blockIdx.x * chunk_size, end = lesser(begin + chunk_size, size);
-  const Chunk chunk{begin, end, table, num_keys, spilled_counts, spilled_seen};
+    rank_slots(i64 stage, i64 chunk_size, void* scratch, const void* ids, i64 code, i64 size,
+               i64 num_keys, int* position, i64* tally) {
+  const Chunk chunk(chunk_size, size, 1, num_keys, scratch);
   const Ids keys{ids, code, num_keys};
 
   u32* faults = chunk.start(stage);
   if (stage != PLACE) {
-    for (i64 i = begin + threadIdx.x; i < end; i += SORT_THREADS) {
+    for (i64 i = chunk.begin + threadIdx.x; i < chunk.end; i += SORT_THREADS) {
       if (keys.out_of_range(i)) atomicMin(faults, u32(i));
     }
   }

@@ -12,7 +12,6 @@
 constexpr int SORT_THREADS = 512;
 constexpr int SHARED_KEYS = 2048;  // With more keys, the counters live in global memory.
 constexpr int SORT_FAULTS = 2;
-constexpr u32 NO_FAULT = ~0u;
 
 enum Stage : i64 { COUNT = 1, PLACE = 2, ALONE = 3 };
 
@@ -34,13 +33,27 @@ struct alignas(16) WarpCounts {
 };
 
 // The methods are for all threads of the block together. Several sorts may share a table and a
-// tally, each from its own `offset`.
+// tally, each from its own `offset`. The tally is only stored to, so it may be pinned; or null.
 struct Chunk {
   i64 begin, end;
-  u32* table;  // A row for each chunk: `num_counts` counts, then SORT_FAULTS fault words.
   i64 num_counts;
-  WarpCounts* spilled_counts;  // Both are [chunks, num_counts], and needed only past SHARED_KEYS.
+  WarpCounts* spilled_counts;  // Both are [chunks, num_counts], and exist only past SHARED_KEYS.
   u32* spilled_seen;
+  u32* table;  // With several chunks, a row for each: `num_counts` counts, then the fault words.
+
+  // The block's chunk of some tokens' slots. `scratch` holds the three arrays, in that order.
+  __device__ __forceinline__ Chunk(i64 chunk_size, i64 num_tokens, i64 topk, i64 num_counts,
+                                   void* scratch)
+      : begin(blockIdx.x * chunk_size * topk),
+        end(lesser(begin + chunk_size * topk, num_tokens * topk)),
+        num_counts(num_counts),
+        spilled_counts(static_cast<WarpCounts*>(scratch)) {
+    const i64 spilled = num_counts > SHARED_KEYS ? gridDim.x * num_counts : 0;
+    spilled_seen = reinterpret_cast<u32*>(spilled_counts + spilled);
+    table = spilled_seen + spilled;
+  }
+
+  static __device__ __forceinline__ bool last() { return blockIdx.x == gridDim.x - 1; }
 
   __device__ __forceinline__ u32* row(i64 chunk) const {
     return table + chunk * (num_counts + SORT_FAULTS);
@@ -71,7 +84,9 @@ struct Chunk {
     }
   }
 
-  __device__ __forceinline__ void place(Ids keys, i64 offset, int* position, i64* tally) const {
+  // Returns each key's count up to the end of this chunk.
+  __device__ __forceinline__ const u32* place(Ids keys, i64 offset, int* position,
+                                              i64* tally) const {
     __shared__ WarpCounts shared_counts[SHARED_KEYS];
     __shared__ u32 shared_seen[SHARED_KEYS];
     const int num_keys = int(keys.limit), warp = threadIdx.x / WARP;
@@ -109,17 +124,17 @@ struct Chunk {
       __syncwarp();  // Another lane may lead this key in the next step.
     }
     __syncthreads();
-    if (blockIdx.x == gridDim.x - 1) {
+    if (tally && last()) {
       for (int key = threadIdx.x; key < num_keys; key += SORT_THREADS) {
         tally[offset + key] = seen[key];
       }
     }
+    return seen;
   }
 
   // Passes the first `used` fault words on: to the table, or from all chunks to the tally.
   __device__ __forceinline__ void finish(i64 stage, u32* faults, u32 used, i64* tally) const {
-    const bool last = blockIdx.x == gridDim.x - 1;
-    if (stage == PLACE && last) {
+    if (stage == PLACE && last()) {
       for (u32 i = threadIdx.x; i < gridDim.x * used; i += SORT_THREADS) {
         atomicMin(faults + i % used, row(i / used)[num_counts + i % used]);
       }
@@ -128,7 +143,7 @@ struct Chunk {
     if (threadIdx.x >= used) return;
     const u32 fault = faults[threadIdx.x];
     if (stage == COUNT) row(blockIdx.x)[num_counts + threadIdx.x] = fault;
-    else if (last) tally[num_counts + threadIdx.x] = fault == NO_FAULT ? -1 : i64(fault);
+    else if (tally && last()) tally[num_counts + threadIdx.x] = fault_word(fault);
   }
 
   static __device__ __forceinline__ int lanes_below(u32 lanes) {

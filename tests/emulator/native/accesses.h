@@ -19,6 +19,15 @@ __attribute__((noinline)) static void check_race(size_t place, size_t size, Acce
              access_names[race.access]);
 }
 
+// Notes an access, if it lies in the block.
+inline bool use(const Allocation& block, uintptr_t address, size_t size, Access access) {
+    if (!Range{block.address, block.size}.holds(address, size)) return false;
+    auto& used = block.used[access != read];
+    used.start = std::min(used.start, address - block.address);
+    used.stop = std::max(used.stop, address - block.address + size);
+    return true;
+}
+
 __attribute__((noinline)) static void check_bounds(uintptr_t address, size_t size, Access access,
                                                    const void* site) {
     const Kernel& kernel = *launch.kernel;
@@ -26,16 +35,17 @@ __attribute__((noinline)) static void check_bounds(uintptr_t address, size_t siz
     if (!size || (access == read && constants.holds(address, size))) return;
     const char* name = access_names[access];
     const Allocation* block = allocation_near(address);
-    if (!block || block->gpu < 0)
+    if (!block)
         fail(site, "illegal address: %s of %zu bytes at 0x%zx, which is not device memory", name,
              size, address);
     if (block->freed) fail(site, "%s of freed memory, once %zu bytes", name, block->size);
-    if (block->gpu != launch.gpu) fail(site, "%s of GPU %d's memory", name, block->gpu);
-    Range range{block->address, block->size};
-    if (!range.holds(address, size))
+    const bool pinned = block->gpu < 0;
+    if (pinned && access == atomic) fail(site, "atomic on pinned memory, which PCIe may not carry");
+    if (!pinned && block->gpu != launch.gpu) fail(site, "%s of GPU %d's memory", name, block->gpu);
+    if (!use(*block, address, size, access))
         fail(site, "out of bounds: %s of %zu bytes at offset %td of an allocation of %zu", name,
              size, intptr_t(address - block->address), block->size);
-    launch.touched[launch.num_touched++ % std::size(launch.touched)] = range;
+    if (!pinned) launch.touched[launch.num_touched++ % std::size(launch.touched)] = block;
 }
 
 inline void check(const void* pointer, size_t size, Access access, const void* site) {
@@ -46,8 +56,8 @@ inline void check(const void* pointer, size_t size, Access access, const void* s
     if (shared.holds(address, size))
         return check_race<true>(address - shared.start, size, access, site);
     if (kernel.has_barrier) check_race<false>(address, size, access, site);
-    for (const Range& range : launch.touched)
-        if (range.holds(address, size)) return;
+    for (const Allocation* block : launch.touched)
+        if (block && use(*block, address, size, access)) return;
     check_bounds(address, size, access, site);
 }
 

@@ -14,6 +14,10 @@ struct Allocation {
     size_t size;
     int gpu;  // -1 for pinned host memory
     int freed;
+    // The lowest and highest offsets that kernels have read and written since Python last asked.
+    mutable struct {
+        size_t start = SIZE_MAX, stop = 0;
+    } used[2];
 
     char* bytes() const { return reinterpret_cast<char*>(address); }
 };
@@ -93,6 +97,12 @@ EXPORT int emu_find(uintptr_t address, Allocation* out) {
     const Allocation* found = allocation_near(address);
     if (found) *out = *found;
     return found != nullptr;
+}
+
+EXPORT void emu_take_use(uintptr_t address, Allocation* out) {
+    const Allocation& block = allocations.at(address);
+    *out = block;
+    block.used[0] = block.used[1] = {};
 }
 
 // A stray write to the guards of the memory in use at `address`, or one found earlier, or null.

@@ -33,7 +33,7 @@ static struct Launch {
     uint3 grid, shape, block;
     int gpu, num_threads, num_warps;
     u64 random;
-    Range touched[8];  // the allocations last used
+    const Allocation* touched[8];  // those last used
     unsigned num_touched;
 
     int current, num_alive;
@@ -184,7 +184,7 @@ EXPORT const char* emu_launch(const Kernel* kernel, const uint3 shapes[2], const
     launch.num_threads = launch.shape.x * launch.shape.y * launch.shape.z;
     launch.num_warps = (launch.num_threads + 31) / 32;
     launch.num_touched = 0;
-    std::fill(std::begin(launch.touched), std::end(launch.touched), Range{});
+    std::fill(std::begin(launch.touched), std::end(launch.touched), nullptr);
     *launch.fault = 0;
     for (int i = 0; i < launch.num_threads; ++i) launch.threads[i] = {unflatten(i, launch.shape)};
 

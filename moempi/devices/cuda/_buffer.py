@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from moempi.devices._buffer import Shape
 from moempi.devices._dtypes import DType
-from moempi.devices._interface import Shape
 
 
 class DeviceArray:
-    """The part of ``numpy.ndarray`` that needs no access to the elements."""
+    """A ``Buffer`` on a GPU. ``owner`` keeps its memory, and for a result is the array to give."""
 
     __slots__ = ("address", "dtype", "owner", "shape")
 
@@ -19,16 +19,12 @@ class DeviceArray:
         self.owner = owner
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -39,17 +35,11 @@ class DeviceArray:
         address = self.address + start * math.prod(rest) * self.dtype.itemsize
         return DeviceArray(address, (max(stop - start, 0), *rest), self.dtype, self.owner)
 
-    def reshape(self, shape: Shape | int) -> "DeviceArray":
-        """The same elements in another shape. A lone -1 flattens; no other extent is inferred."""
-        if isinstance(shape, int):
-            shape = (self.size if shape == -1 else shape,)
-        if math.prod(shape) != self.size:
+    def reshape(self, shape: Shape) -> "DeviceArray":
+        """The same elements in another shape. ``(-1,)`` flattens; no other extent is inferred."""
+        size = math.prod(self.shape)
+        if shape == (-1,):
+            shape = (size,)
+        elif math.prod(shape) != size:
             raise ValueError(f"cannot reshape {self.shape} to {shape}")
         return DeviceArray(self.address, shape, self.dtype, self.owner)
-
-    def view(self, dtype: DType) -> "DeviceArray":
-        """The same bytes as another dtype, which changes the last extent."""
-        last, spare = divmod(self.shape[-1] * self.dtype.itemsize, dtype.itemsize)
-        if spare:
-            raise ValueError(f"cannot view {self.shape} {self.dtype} as {dtype}")
-        return DeviceArray(self.address, (*self.shape[:-1], last), dtype, self.owner)

@@ -1,27 +1,16 @@
-"""The host as a device: NumPy arrays and Numba kernels."""
+"""NumPy arrays, with large buffers from the pool."""
 
 import numpy as np
 
+from moempi.devices._arrays import Arrays
+from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._dtypes import FLOAT8, DType, HostArray
-from moempi.devices._interface import Array, Device, Shape
 from moempi.devices._strides import elements_are_distinct
-from moempi.devices.cpu import (
-    _fp8,
-    _gate,
-    _maps,
-    _notes,
-    _reduce,
-    _scatter,
-    _slots,
-    _tickets,
-    _unpermute,
-)
+from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
-class CpuDevice(Device):
-    on_host = True
-    place = "the host"
+class CpuArrays(Arrays[HostArray]):
     float8 = FLOAT8
 
     def as_numpy(self, array: Array) -> HostArray:
@@ -34,7 +23,7 @@ class CpuDevice(Device):
 
         return tensor_as_numpy(array)
 
-    def inspect(self, array: Array) -> tuple[Shape, DType]:
+    def inspect(self, array: Array) -> Form:
         if type(array) is not np.ndarray:
             array = self.as_numpy(array)
         return array.shape, array.dtype
@@ -47,6 +36,10 @@ class CpuDevice(Device):
         buffer = POOL.empty(view.shape, view.dtype)
         buffer[...] = view
         return buffer
+
+    def take_numbers(self, array: Array) -> HostArray:
+        buffer = self.take(array)
+        return buffer if buffer.dtype.isnative else buffer.astype(buffer.dtype.newbyteorder("="))
 
     def put_back(self, buffer: HostArray, array: Array) -> None:
         view = self.as_numpy(array)
@@ -68,8 +61,10 @@ class CpuDevice(Device):
     def result(self, shape: Shape, dtype: DType) -> HostArray:
         return POOL.empty(shape, dtype)
 
-    def give(self, buffer: HostArray) -> Array:
-        return buffer
+    def give(self, buffer: HostArray, like: DType | None = None) -> Array:
+        if like is None or like.isnative:
+            return buffer
+        return buffer.byteswap(inplace=True).view(buffer.dtype.newbyteorder())
 
     def upload(self, values: HostArray) -> HostArray:
         return values
@@ -85,29 +80,3 @@ class CpuDevice(Device):
             out[...] = source
 
     copy = _scatter.copy
-    rank_slots = _slots.rank_slots
-    keep_slots = _slots.keep_slots
-    list_slots = _slots.list_slots
-    grant_capacity = _slots.grant_capacity
-    drop_second = _slots.drop_second
-    mark_lightest = _slots.mark_lightest
-    route = _maps.route
-    lay_out = _maps.lay_out
-    number_rows = _maps.number_rows
-    place_slots = _maps.place_slots
-    read_rowmap = _maps.read_rowmap
-    write_tickets = _tickets.write_tickets
-    read_tickets = _tickets.read_tickets
-    write_note = _notes.write_note
-    count_notes = _notes.count_notes
-    read_notes = _notes.read_notes
-    scatter_rows = _scatter.scatter_rows
-    gather_rows = _scatter.gather_rows
-    publish_rows = _scatter.publish_rows
-    reduce_rows = _reduce.reduce_rows
-    reduce_twice = _reduce.reduce_twice
-    unpermute = _unpermute.unpermute
-    scatter_gradient = _reduce.scatter_gradient
-    topk_gate = _gate.topk_gate
-    quantize_fp8 = _fp8.quantize_fp8
-    dequantize_fp8 = _fp8.dequantize_fp8

@@ -1,0 +1,341 @@
+"""A device's kernels. Everything above this package is written once against them.
+
+Kernels trust shapes and dtypes, which their callers check, and never trust contents: whatever an
+id, a count or a map holds, they stay in bounds and write all of every buffer that they return. Any
+extent may be zero. Maps are int32 with -1 for "none", and -1 may stand in any column. No kernel
+waits for the device: numbers for the host come as a ``Readback``.
+
+T tokens, K slots a token, E experts, W ranks, R expert rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+from moempi.devices._arrays import Arrays
+from moempi.devices._buffer import B
+from moempi.devices._dtypes import DType, HostArray
+from moempi.devices._streams import Readback
+
+NO_FAULT = -1
+"""A fault word holds the lowest index at which a kernel saw that fault, or this."""
+
+
+class Ranking(NamedTuple, Generic[B]):
+    """A stable counting sort of N keys."""
+
+    position: B
+    """``[N]`` int32: how many earlier entries have the same key; -1 for a key out of range."""
+    tally: B
+    """``[num_keys + 1]`` int64: each key's total, then the fault word for keys other than -1 that
+    are out of range."""
+
+
+class Routes(NamedTuple, Generic[B]):
+    """Checked and ranked routing. All maps are ``[T, K]`` int32."""
+
+    expert: B
+    """The id, or -1 where it is empty, out of range or a repeat of an earlier column."""
+    turn: B
+    """The slot's place in its token's sum: a permutation of ``range(K)`` in each row, under which
+    the ids in ``expert`` other than -1 ascend."""
+    position: B
+    """How many earlier tokens name the same expert; -1 where ``expert`` is."""
+    rank: B | None
+    """Each rank that owns one of the token's experts, once, ascending, with -1 in any columns left.
+    None without an owner table."""
+    rank_position: B | None
+    """How many earlier tokens go to that rank; -1 where ``rank`` is."""
+
+
+class Segments(NamedTuple, Generic[B]):
+    """Runs of rows: run j is the ``lengths[j]`` rows from ``starts[j]``. Both are ``[n]`` int32.
+
+    Any run may be empty, and none ends after the next one starts.
+    """
+
+    starts: B
+    lengths: B
+
+
+class RowLayout(NamedTuple):
+    """Each expert owns its count of rows rounded up to ``alignment``, after the expert before."""
+
+    alignment: int
+    num_rows: int
+    """The size of the buffers. Slots that do not fit get no row."""
+    claimed: HostArray | None
+    """``[E]`` int64 counts to go by instead, none negative. Slots past them get no row."""
+
+
+class RowMaps(NamedTuple, Generic[B]):
+    """Where a permute puts each slot. All but ``rows`` are ``result`` buffers."""
+
+    rows: B
+    """``[T, K]`` row of each slot."""
+    dense: B
+    """``[T, E]`` the same, under each slot's expert."""
+    weights: B
+    """``[num_rows]`` weight of each slot at its row; with ``labels``, 0 elsewhere."""
+    labels: B | None
+    """``[num_rows]`` expert of each row, -1 where there is no slot."""
+    tally: Readback | None
+    """``[E + 3]``: slots by expert, ``route``'s fault words, and the rows that the experts own."""
+
+
+class GateOptions(NamedTuple):
+    """The checked arguments of ``topk_gate`` that decide its choice and its launch."""
+
+    k: int
+    sigmoid: bool
+    normalize: bool
+    num_groups: int
+    topk_groups: int
+
+
+class Kernels(ABC, Generic[B]):
+    arrays: Arrays[B]
+    """Where the buffers that they return come from."""
+
+    # Slots
+
+    @abstractmethod
+    def rank_slots(self, keys: B, num_keys: int) -> Ranking[B]:
+        """Sort ``[N]`` keys of any integer dtype. ``tally`` is a ``result`` buffer."""
+
+    @abstractmethod
+    def keep_slots(self, ids: B, position: B, quota: B) -> B:
+        """A ``result`` copy of ``[N]`` ids with -1 unless ``0 <= position < quota[id]``.
+
+        ``quota`` is int64, and an id outside it becomes -1. The dtype is ``signed(ids.dtype)``.
+        """
+
+    @abstractmethod
+    def list_slots(self, ids: B, position: B, starts: B, size: int) -> B:
+        """An int64 ``result`` of ``size`` with ``i`` at ``starts[ids[i]] + position[i]``.
+
+        ``starts`` is the int64 exclusive scan of the ranking's totals, and ``size`` their sum.
+        """
+
+    @abstractmethod
+    def grant_capacity(self, counts: B, capacity: B) -> B:
+        """A ``result``: ``[workers, E]`` counts cut to ``[E]`` capacities, first worker first.
+
+        All are int64 and none is negative.
+        """
+
+    @abstractmethod
+    def drop_second(self, ids: B, values: B, prob: B) -> B:
+        """A ``result`` copy of ``[T, 2]`` ids with column 1 -1 where ``2 * values[:, 1] < prob``.
+
+        ``values`` and ``prob`` are both float32 or both float64. The dtype is
+        ``signed(ids.dtype)``.
+        """
+
+    @abstractmethod
+    def mark_lightest(self, weights: B, segments: Segments[B], capacity: int) -> B:
+        """``[R]`` int32: 0 for the ``capacity`` heaviest rows of each segment, 1 for the others.
+
+        ``weights`` is float32 or float64, and the segments cover it. Ties go to the earlier row,
+        -0.0 ties with 0.0, and a NaN counts as minus infinity.
+        """
+
+    # Maps
+
+    @abstractmethod
+    def route(
+        self, ids: B, num_experts: int, owner: B | None = None, num_ranks: int = 0
+    ) -> tuple[Routes[B], Readback]:
+        """Check and rank ``[T, K]`` ids of any integer dtype. ``owner`` is ``[E]`` int32.
+
+        The ``[E + W + 2]`` tally has slots by expert, tokens by rank (W is 0 without ``owner``),
+        then the fault words for tokens with an id out of range and for tokens with a repeated id.
+        """
+
+    @abstractmethod
+    def map_rows(
+        self,
+        ids: B,
+        weights: B,
+        num_experts: int,
+        layout: RowLayout,
+        *,
+        labels: bool,
+        tally: bool,
+    ) -> RowMaps[B]:
+        """Give ``[T, K]`` slots their rows: by expert, and in token order within each.
+
+        ``weights`` is float32 or float64. A slot that ``route`` would leave out gets no row.
+        """
+
+    @abstractmethod
+    def number_rows(self, segments: Segments[B], size: int, first: B | None = None) -> B:
+        """``[size]`` int32 ``result``: -1 outside the runs, and in run j that j.
+
+        With ``[n]`` int32 ``first``, run j counts up from ``first[j]`` instead.
+        """
+
+    @abstractmethod
+    def place_slots(
+        self,
+        routes: Routes[B],
+        segments: Segments[B],
+        *,
+        by_turn: bool,
+        weights: B | None = None,
+        row_weights: B | None = None,
+    ) -> B:
+        """``[T, K]`` rows: ``starts[expert] + position``, or -1 past the expert's length.
+
+        The ``[E]`` starts need not ascend here. A slot's row stands in column ``turn`` if
+        ``by_turn``, else in its own. ``[R]`` ``row_weights`` gets each slot's entry of ``[T, K]``
+        ``weights`` (both float32 or both float64) at its row, and 0 elsewhere.
+        """
+
+    @abstractmethod
+    def write_tickets(
+        self, routes: Routes[B], weights: B, owner: B, key: B, starts: B, size: int
+    ) -> tuple[B, B]:
+        """Write a ticket for each token and each rank that it goes to.
+
+        A ticket is ``1 + K * (2 + n)`` int32 words, where a weight has n words: the token's index,
+        then for each turn ``key[expert]``, ``position`` and the weight's bits. A turn that is empty
+        or belongs to another rank has key -1 and zeros.
+
+        Args:
+            routes: Made with ``owner``.
+            weights: ``[T, K]`` float32 or float64.
+            owner: ``[E]`` int32 rank of each expert.
+            key: ``[E]`` int32 name of each expert for its owner.
+            starts: ``[W]`` int32 index of each rank's first ticket.
+            size: The number of tickets.
+
+        Returns:
+            The ``[size, words]`` tickets, and the ``[T, K]`` map of ticket indices,
+            ``starts[rank] + rank_position`` or -1.
+        """
+
+    @abstractmethod
+    def read_tickets(self, tickets: B, starts: B, tokens: B, rows: B, row_weights: B) -> None:
+        """Turn ``[N, words]`` tickets into a row map.
+
+        ``[N]`` ``tokens`` gets the token indices and ``[N, K]`` ``rows`` gets int32
+        ``starts[key] + position`` or -1. ``[R]`` ``row_weights`` gets the weights, and 0 elsewhere.
+        """
+
+    # Rows
+
+    @abstractmethod
+    def scatter_rows(
+        self,
+        pairs: Sequence[tuple[B, B]],
+        rows: B,
+        index: B | None = None,
+        labels: B | None = None,
+    ) -> None:
+        """Read each token once and write it to each of its rows: ``out[rows[i, k]] = source[i]``.
+
+        Args:
+            pairs: One or two ``(source, out)`` of 2-D buffers of any dtype and alignment: tokens,
+                and their scales. The sources have equal lengths, and so have the outs.
+            rows: ``[n, K]``. Entries outside ``out`` are skipped; a token with none is not read.
+            index: ``[n]`` int32, to read ``source[index[i]]`` instead.
+            labels: ``[len(out)]`` int32. Rows with a negative label are zeroed.
+        """
+
+    @abstractmethod
+    def gather_rows(self, source: B, index: B, out: B) -> None:
+        """``out[i] = source[index[i]]``, or zeros for an index outside it. 2-D, any dtype."""
+
+    @abstractmethod
+    def reduce_rows(self, source: B, rows: B, weights: B | None, out: B) -> None:
+        """``out[i]`` is the sum of ``weights[r] * source[r]`` over ``r`` in ``rows[i]``.
+
+        The sum starts from zero in ``wide_float(source.dtype)``, which is the dtype of ``weights``,
+        goes from left to right with no fused multiply-add, skips entries outside ``source``, and is
+        rounded once. ``source`` and ``out`` share a summable dtype and may have any alignment that
+        the dtype allows.
+        """
+
+    @abstractmethod
+    def reduce_twice(
+        self,
+        source: B,
+        rows: B,
+        weights: B | None,
+        partials: B,
+        span: slice,
+        index: B,
+        out: B,
+    ) -> None:
+        """Two ``reduce_rows`` in one pass: into ``partials[span]``, and of ``partials`` by index.
+
+        ``index`` names each row of the span at most once, and at most one of them for a token. What
+        the span holds afterwards is open.
+        """
+
+    @abstractmethod
+    def unpermute(
+        self,
+        source: B,
+        dense: B,
+        ids: B,
+        row_weights: B,
+        weights: B | None,
+        out: B,
+        check: bool,
+    ) -> tuple[B, Readback | None]:
+        """``reduce_rows``, by ascending expert, of the rows that ``[T, K]`` ids have in ``dense``.
+
+        ``ids`` and the ``[T, E]`` row map have any integer dtype. A slot with a fault has no row.
+
+        Returns:
+            A ``[T, K]`` ``result`` of each slot's entry of ``[R]`` float32 or float64
+            ``row_weights``, 0 without a row. With ``check``, three fault words for each of some
+            parts of the tokens: an id out of range, a repeated id, and a row outside ``[-1, R)``.
+        """
+
+    @abstractmethod
+    def scatter_gradient(
+        self,
+        source: B,
+        rows: B,
+        index: B | None,
+        labels: B | None,
+        weights: B,
+        y: B,
+        out: B,
+        dots: B,
+    ) -> None:
+        """The derivative of a weighted ``reduce_rows``, with the maps of ``scatter_rows``.
+
+        For each row r of token g, ``out[r]`` is ``weights[r] * g`` rounded once, and ``dots[r]`` is
+        the sum of ``g * y[r]``: column c is added to accumulator ``c % 32``, in ascending order,
+        and then ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1. ``weights`` and ``dots`` are ``[R]``
+        in the wide dtype. Both outputs are zeroed at negative labels.
+        """
+
+    # Gating and FP8
+
+    @abstractmethod
+    def topk_gate(
+        self,
+        logits: B,
+        bias: B | None,
+        options: GateOptions,
+        scaling: float,
+        scores: B | None = None,
+    ) -> tuple[B, B]:
+        """``[T, k]`` ``result`` ids and weights for ``[T, E]`` summable logits.
+
+        ``[E]`` ``bias``, the weights and ``[T, E]`` ``scores``, which gets every expert's score,
+        have the wide dtype.
+        """
+
+    @abstractmethod
+    def quantize_fp8(self, x: B, ue8m0: bool) -> tuple[B, B]:
+        """``result`` values, of ``arrays.float8``, and scales for ``[T, H]`` summable ``x``."""
+
+    @abstractmethod
+    def dequantize_fp8(self, values: B, scale: B, dtype: DType) -> B:
+        """The ``[T, H]`` ``result`` that values and float32 or packed int32 scales stand for."""

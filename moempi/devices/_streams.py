@@ -1,0 +1,68 @@
+"""The order of a device's work.
+
+A GPU's work is queued on the current stream, and memory that is dropped goes straight to later work
+on the stream that allocated it. So before another stream uses a buffer it must ``wait`` for the
+work that wrote it, and afterwards it must ``hold`` it.
+
+These classes serve the host as they are, since its work is done by the time that it is queued.
+"""
+
+import contextlib
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+
+from moempi.devices._dtypes import HostArray
+
+
+class Event:
+    """A point in a stream."""
+
+    __slots__ = ()
+
+    @property
+    def done(self) -> bool:
+        """Whether all work before the point has finished. Never blocks; raises if it failed."""
+        return True
+
+    def synchronize(self) -> None:
+        """Block until it has."""
+
+
+class Readback:
+    """Numbers that a kernel writes for the host."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: HostArray) -> None:
+        self._values = values
+
+    def wait(self) -> HostArray:
+        """The flat int64 values. This blocks for that kernel, and not for work queued after it."""
+        return self._values
+
+
+class Streams:
+    def current(self) -> Hashable:
+        """A name for the current stream, which other array libraries on the device share."""
+        return None
+
+    def new_stream(self) -> object:
+        """A side stream, which runs beside all others and gets a busy device first."""
+        return None
+
+    def use(self, stream: object) -> AbstractContextManager[object]:
+        """Make a side stream current in this thread for a block."""
+        return contextlib.nullcontext()
+
+    def record(self) -> Event:
+        """Mark the end of the current stream's work so far."""
+        return Event()
+
+    def wait(self, event: Event) -> None:
+        """Order the current stream's later work behind an event. The host goes on."""
+
+    def hold(self, owner: object) -> None:
+        """Keep ``owner``, and so its memory, until the current stream's work so far is done."""
+
+    def synchronize(self) -> None:
+        """Block until the current stream's work so far is done."""
