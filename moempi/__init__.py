@@ -3,11 +3,12 @@
 The names here and in ``moempi.torch`` are public. Everything else is private.
 """
 
-from moempi.comm._allgather import all_gather, partial_allgather
-from moempi.comm._alltoall import exchange_counts, global_gather, global_scatter
 from moempi.comm._group import Group
-from moempi.comm._pairwise import partial_recv, partial_send, partial_sendrecv
 from moempi.comm._select import select_device
+from moempi.comm._work import Work
+from moempi.comm.collectives._allgather import all_gather, partial_allgather
+from moempi.comm.collectives._alltoall import exchange_counts, global_gather, global_scatter
+from moempi.comm.collectives._pairwise import partial_recv, partial_send, partial_sendrecv
 from moempi.ops._counting import assign_pos, number_count
 from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
 from moempi.ops._gate import topk_gate
@@ -21,6 +22,7 @@ from moempi.parallel._layer import ExpertParallel
 __all__ = [
     "ExpertParallel",
     "Group",
+    "Work",
     "all_gather",
     "assign_pos",
     "balance_experts",

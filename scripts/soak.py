@@ -1,13 +1,15 @@
 """Run many layer steps with changing shapes, random delays and a bad input now and then.
 
-    mpiexec -n 4 python scripts/soak.py --steps 10000
+    mpiexec -n 4 python scripts/soak.py --steps 100000
 
-Every good step is checked, every bad one must raise on every rank, and memory must stay flat.
+Each rank starts some calls and blocks in others, as it pleases. Every good step is checked, every
+bad one must raise on every rank, and memory must stay flat.
 """
 
 import argparse
 import sys
 import time
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -40,12 +42,14 @@ def good_step(ep: moempi.ExpertParallel, group: moempi.Group, step: int, most: i
     weights = own.integers(1, 4, ids.shape).astype(np.float32)
 
     dawdle(own)
-    batch = ep.dispatch(x.astype(dtype), ids, weights, capacity=capacity, drop=drop)
+    batch = call(own, ep, "dispatch", x.astype(dtype), ids, weights, capacity=capacity, drop=drop)
     y = np.zeros_like(batch.x)
     for expert, rows in batch.segments():
         y[rows] = batch.x[rows].astype(np.float32) * gain(np.array(expert))
     dawdle(own)
-    out = ep.combine(y, batch.handle)
+    # This one may still be running while the collectives below are made.
+    work = ep.start_combine(y, batch.handle) if own.random() < 0.5 else None
+    out = ep.combine(y, batch.handle) if work is None else None
 
     kept = batch.topk_idx
     named, taken = (
@@ -54,11 +58,21 @@ def good_step(ep: moempi.ExpertParallel, group: moempi.Group, step: int, most: i
     )
     factor = np.where(kept >= 0, weights * gain(kept), 0).sum(axis=1, keepdims=True)
     if not (
-        np.array_equal(out.astype(np.float32), x * factor)
+        np.array_equal(np.asarray(out if work is None else work.wait(), np.float32), x * factor)
         and np.array_equal(taken, named if capacity is None else np.minimum(named, capacity))
         and ((kept == ids) | (kept == -1)).all()
     ):
         raise SoakError(f"step {step} gave a wrong result on rank {group.rank}")
+
+
+def call(
+    rng: np.random.Generator, ep: moempi.ExpertParallel, name: str, *given: Any, **options: Any
+) -> Any:
+    if rng.random() < 0.5:
+        return getattr(ep, name)(*given, **options)
+    work = getattr(ep, f"start_{name}")(*given, **options)
+    dawdle(rng)
+    return work.wait()
 
 
 def gain(experts: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -66,7 +80,7 @@ def gain(experts: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def dawdle(rng: np.random.Generator) -> None:
-    if rng.random() < 0.05:
+    if rng.random() < 0.01:
         time.sleep(rng.random() * 0.005)
 
 
@@ -76,7 +90,8 @@ def bad_step(ep: moempi.ExpertParallel, group: moempi.Group, step: int) -> None:
     x, ids, weights = np.ones((3, 8), np.float32), np.tile([0, 1], (3, 1)), np.ones((3, 2))
     faulty = [(None, ids), (x[1:], ids), (x, ids + EXPERTS), (x, 0 * ids)][fault]
     try:
-        ep.dispatch(*(faulty if group.rank == culprit else (x, ids)), weights)
+        own = np.random.default_rng([step, group.rank])
+        call(own, ep, "dispatch", *(faulty if group.rank == culprit else (x, ids)), weights)
     except (TypeError, ValueError) as error:
         if str(error).startswith(f"rank {culprit}: "):
             return
@@ -86,7 +101,7 @@ def bad_step(ep: moempi.ExpertParallel, group: moempi.Group, step: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--tokens", type=int, default=256, help="the most on a rank in a step")
     args = parser.parse_args()
 
@@ -95,7 +110,9 @@ def main() -> int:
         layers = [
             moempi.ExpertParallel(EXPERTS, group),
             moempi.ExpertParallel(EXPERTS, group, alignment=8, rank_invariant=True),
-            moempi.ExpertParallel(EXPERTS, group, placement=np.arange(EXPERTS) % group.size),
+            moempi.ExpertParallel(
+                EXPERTS, group, placement=np.arange(EXPERTS) % group.size, node_sums=True
+            ),
         ]
         for step in range(args.steps):
             if step % 37 == 36:
@@ -103,7 +120,8 @@ def main() -> int:
                 bad += 1
             else:
                 good_step(layers[step % 3], group, step, args.tokens)
-            resident.append(process.memory_info().rss)
+            if step % 10 == 0:
+                resident.append(process.memory_info().rss)
         early = max(resident[: len(resident) // 3 + 1])
         memory = moempi.all_gather(np.array([[early, max(resident) - early]]), group)
         settled, growth = memory.max(axis=0)

@@ -4,7 +4,8 @@ import pytest
 from mpi4py import MPI
 
 import moempi
-from moempi.comm import _library, _nccl
+from moempi.comm import _library
+from moempi.comm.transport import _nccl
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -19,10 +20,6 @@ _ROUTES = [
     pytest.param("gpu", None, marks=pytest.mark.gpu, id="gpu"),
 ]
 everywhere = pytest.mark.parametrize(("backend", "transport"), _ROUTES, indirect=["backend"])
-on_every_path = pytest.mark.parametrize(
-    ("backend", "transport"), [("cpu", "windows"), *_ROUTES], indirect=["backend"]
-)
-"""``everywhere``, for tests of the layer that use the ``group`` fixture."""
 
 
 def on(*routes):
@@ -44,12 +41,20 @@ def node_ranks():
     return ranks
 
 
-def make_group(transport, **options):
-    """Also takes ``"windows"``: shared memory in which even a small batch goes as a large one."""
-    group = moempi.Group(transport="shm" if transport == "windows" else transport, **options)
-    if transport == "windows":
-        group._context.may_open_mailbox = False
-    return group
+def make_group(transport, nodes=None, **options):
+    """``nodes[r]`` splits the real nodes further, as if rank r ran on a machine of that name."""
+    from moempi.comm import _topology
+
+    def split(comm, real=_topology.split_by_node):
+        node = real(comm)
+        part = node.Split(nodes[comm.rank], comm.rank)
+        node.Free()
+        return part
+
+    with pytest.MonkeyPatch.context() as patch:
+        if nodes is not None:
+            patch.setattr(_topology, "split_by_node", split)
+        return moempi.Group(transport=transport, **options)
 
 
 def pretend(monkeypatch, *, nccl=True, cuda_aware=True):

@@ -1,6 +1,7 @@
 """The package's layering, read from its source."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 
 import pytest
@@ -50,7 +51,7 @@ def test_imports_point_down(edges):
     ("library", "homes"),
     [
         ("mpi4py", ("comm/",)),
-        ("cupy", ("devices/cuda/", "comm/_nccl.py")),
+        ("cupy", ("devices/cuda/", "comm/transport/_nccl.py")),
         ("cupyx", ("devices/cuda/",)),
         ("numba", ("devices/cpu/",)),
         ("tests", ()),
@@ -58,6 +59,32 @@ def test_imports_point_down(edges):
 )
 def test_a_library_is_imported_only_where_it_belongs(edges, library, homes):
     assert [file for file, name in edges if name[0] == library and not file.startswith(homes)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """But for the look-up of devices, which imports each library's adapter when it is first met."""
+    paths = {".".join(it.with_suffix("").parts[-depth:]): it for it, depth in source_files()}
+    graph = {
+        module: {
+            found
+            for name in imports(path)
+            for found in (name, name.rpartition(".")[0])
+            if found in paths and found != module
+        }
+        for module, path in paths.items()
+        if module != "moempi.devices._lookup" and module != "moempi.devices._torch"
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
+
+
+def source_files():
+    for path in (ROOT / "moempi").rglob("_[!_]*.py"):
+        yield path, len(path.relative_to(ROOT).parts)
+
+
+def test_the_layer_knows_no_particular_device(edges):
+    particular = [["moempi", "devices", kind] for kind in ("cpu", "cuda")]
+    assert [it for it in edges if it[0].startswith("parallel/") and it[1][:3] in particular] == []
 
 
 @pytest.mark.job

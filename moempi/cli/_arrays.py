@@ -1,16 +1,19 @@
 """Where a command keeps its arrays: on the host, or on a GPU for each rank."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from moempi.cli._job import fail, share
-from moempi.comm._group import Group, context_of
+from moempi.comm._group import Group, state_of
 from moempi.comm._select import select_device
-from moempi.comm._verdict import name_ranks
+from moempi.comm.control._diagnosis import name_ranks
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray
 from moempi.devices._lookup import host_device
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
 
 DEVICES = ("auto", "cpu", "gpu")
 
@@ -74,11 +77,26 @@ def choose_arrays(device: str, group: Group) -> Arrays:
     return arrays
 
 
+class _Nothing(NamedTuple):
+    """An exchange that only asks for shared memory."""
+
+    window_bytes: int
+
+    def allocate(self, shared: bool) -> None:
+        pass
+
+
 def transport_used(group: Group, arrays: Arrays, nbytes: int = 1) -> str:
     """Collective, after a dispatch: what its rows went by, with ``nbytes`` of them on this rank."""
-    context = context_of(group)
+    state = state_of(group)
     if arrays.name == "gpu":
-        return context.device_transport or context.requested
-    with context.call("transport_used") as call:
-        call.agree(host_device(), window=max(nbytes, 1), last=True)
-    return "shm" if any(share(group, bool(call.windows))) else "mpi"
+        return group.device_transport or state.transports.requested
+
+    def try_window(call: "Collective") -> bool:
+        call.agree(last=True)
+        state.open_shared_memory()
+        call.reopen()
+        call.prepare(host_device(), _Nothing(nbytes))
+        return call.shm is not None
+
+    return "shm" if any(share(group, state.run("transport_used", try_window))) else "mpi"

@@ -6,11 +6,14 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from moempi.comm._group import Group, context_of
+from moempi.comm._group import Group, state_of
 from moempi.comm._library import load_mpi
-from moempi.comm._verdict import is_shared, name_ranks, shared
+from moempi.comm.control._diagnosis import is_shared, name_ranks, shared
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
 
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 _LOCAL_RANK = (
@@ -77,7 +80,7 @@ def report(error: BaseException) -> bool:
         return False
     rank, size = _world()
     if size > 1:
-        from moempi.comm._ending import abort_job
+        from moempi.comm.control._abort import abort_job
 
         abort_job(f"error: rank {rank}: {_message(error)}")
     print(f"moempi: error: {_message(error)}", file=sys.stderr)
@@ -113,17 +116,28 @@ def open_group(transport: str | None = None, timeout: float | None = None) -> Gr
 
 
 def share(group: Group, value: Any) -> list[Any]:
-    """Every rank's value, which takes up to 16 KiB as JSON. Collective, and so also a barrier."""
-    with context_of(group).call("share") as call:
+    """Every rank's value, by way of JSON. Collective, and so also a barrier."""
+
+    def run(call: "Collective") -> list[Any]:
         call.agree(last=True)
-        return list(call.link.share(value).values())
+        return list(call.channel.allgather(value))
+
+    return state_of(group).run("share", run)
+
+
+def agree(group: Group, operation: str, values: dict[str, object]) -> None:
+    """Raise on all ranks unless all have the same values."""
+    state_of(group).run(operation, lambda call: call.agree(signature=values, last=True))
 
 
 def fail(group: Group, message: str) -> NoReturn:
     """Raise on all ranks, and in a call, so that the group knows that it can still be closed."""
-    with context_of(group).call("fail") as call:
+
+    def run(call: "Collective") -> NoReturn:
         call.agree(last=True)
         raise shared(CommandError(message))
+
+    state_of(group).run("fail", run)
 
 
 @contextlib.contextmanager

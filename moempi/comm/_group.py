@@ -11,12 +11,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from moempi.comm._library import check_launcher, load_mpi
-from moempi.devices._arguments import as_flag
+from moempi.devices._arguments import as_flag, as_int
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from moempi.comm._context import Context
+    from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 TRANSPORTS = ("auto", "mpi", "shm", "cuda-mpi", "nccl")
 DEFAULT_TIMEOUT = 300.0
@@ -45,10 +46,10 @@ class Group:
         abort_on_error: bool = True,
     ) -> None:
         parent = _intracommunicator(comm)
-        from moempi.comm._context import Context
-        from moempi.comm._ending import abort_on_uncaught_error
+        from moempi.comm._state import GroupState
+        from moempi.comm.control._abort import abort_on_uncaught_error
 
-        # A bad setting on one rank can be reported to the others only over the new link.
+        # A bad setting on one rank can be reported to the others only over the new channel.
         name, seconds, problem = "auto", DEFAULT_TIMEOUT, None
         try:
             if as_flag("abort_on_error", abort_on_error):
@@ -57,29 +58,70 @@ class Group:
             name = _transport(transport)
         except (TypeError, ValueError) as error:
             problem = error
-        self._context = Context(parent, name, seconds)
+        self._abort_on_error = abort_on_error
+        self._state = state = GroupState(parent, name, seconds)
+
+        def join(call: Collective) -> None:
+            if problem is not None:
+                raise problem
+            call.agree(signature={"transport": name}, last=True)
+            state.discover_nodes()
+
         try:
-            with self._context.call("Group") as call:
-                if problem is not None:
-                    raise problem
-                call.agree(terms={"transport": name}, last=True)
+            state.run("Group", join)
         except (TypeError, ValueError):
-            self._context.free()
+            state.free()
             raise
 
     @property
     def rank(self) -> int:
         """This process's number in the group."""
-        return self._context.link.rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._context.link.size
+        return self._state.size
+
+    @property
+    def transport(self) -> str:
+        """What a layer's host arrays go by: ``"shm"`` within a node, or ``"mpi"`` throughout."""
+        return self._state.transports.host_name
+
+    @property
+    def device_transport(self) -> str | None:
+        """``"nccl"``, ``"cuda-mpi"`` or ``"mpi"``; None before a collective on device arrays."""
+        return self._state.transports.device_name
+
+    def split(self, color: int | None, key: int | None = None) -> Group | None:
+        """Collective: a new group, with the same settings, of the ranks that pass this ``color``.
+
+        Args:
+            color: An integer from 0 up, or None to be in no group and get None.
+            key: Orders the new group's ranks. Ties, and by default all, keep their order.
+        """
+        from moempi.comm.control._abort import abort_after
+
+        mpi, channel = load_mpi(), self._state.channel
+
+        def split(call: Collective) -> Any:
+            part = mpi.UNDEFINED if color is None else as_int("color", color, 0)
+            place = self.rank if key is None else as_int("key", key, -(2**31))
+            call.agree(last=True)
+            with abort_after(channel.timeout, "MPI_Comm_split"):
+                return channel.comm.Split(part, place)
+
+        comm = self._state.run("split", split)
+        if color is None:
+            return None
+        transport, aborts = self._state.transports.requested, self._abort_on_error
+        group = Group(comm, transport=transport, timeout=channel.timeout, abort_on_error=aborts)
+        comm.Free()
+        return group
 
     def close(self) -> None:
         """Free the group's resources, on all ranks together. Closing it again does nothing."""
-        self._context.close()
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -90,13 +132,15 @@ class Group:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        if error is None or self._context.raised_everywhere(error):
-            self.close()
-        else:  # The others may be anywhere, so waiting for them would only hide the error.
-            self._context.abandon("it has been closed")
+        try:
+            if error is None or self.size == 1 or self._state.raised_everywhere(error):
+                self.close()
+        finally:  # Otherwise the others may be anywhere, and waiting would only hide the error.
+            self._state.leave()
 
     def __repr__(self) -> str:
-        return f"<Group: rank {self.rank} of {self.size}, transport {self._context.requested!r}>"
+        requested = self._state.transports.requested
+        return f"<Group: rank {self.rank} of {self.size}, transport {requested!r}>"
 
 
 GroupLike: TypeAlias = "Group | MPI.Comm | None"
@@ -106,16 +150,16 @@ _default: Group | None = None
 _lookup_lock = threading.Lock()
 
 
-def context_of(group: GroupLike) -> Context:
-    """The context behind a ``group=`` argument. A communicator gets one group for its lifetime."""
+def state_of(group: GroupLike) -> GroupState:
+    """The state behind a ``group=`` argument. A communicator gets one group for its lifetime."""
     global _default
     if isinstance(group, Group):
-        return group._context
+        return group._state
     if group is not None:
-        return _group_of(_intracommunicator(group, "group"))._context
+        return _group_of(_intracommunicator(group, "group"))._state
     if _default is None:
         _default = _group_of(_intracommunicator(None))
-    return _default._context
+    return _default._state
 
 
 def _group_of(comm: MPI.Intracomm) -> Group:

@@ -1,6 +1,13 @@
 """Give each rank a GPU."""
 
-from moempi.comm._group import GroupLike, context_of
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from moempi.comm._group import GroupLike, state_of
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
 
 
 def select_device(group: GroupLike = None) -> int:
@@ -14,17 +21,19 @@ def select_device(group: GroupLike = None) -> int:
     """
     from moempi.devices.cuda import _cupy
 
-    context = context_of(group)
-    with context.call("select_device") as call:
+    state = state_of(group)
+
+    def select(call: Collective) -> int:
         count = _cupy.visible_gpus()
         if not count:
             raise RuntimeError(
                 "no GPU is visible; ask the scheduler for one (--gpus-per-node), and check "
                 "CUDA_VISIBLE_DEVICES and that CuPy is installed (the cuda12 or cuda13 extra)"
             )
-        call.agree(last=True)
-        index = context.node().ranks.index(context.link.rank) % count
-        call.reopen()
+        index = state.topology.local.index(state.rank) % count
+        call.agree()
         _cupy.make_current(index)
         call.commit()
-    return index
+        return index
+
+    return state.run("select_device", select)

@@ -53,8 +53,8 @@ class Arrays(ABC, Generic[B]):
         """
 
     @abstractmethod
-    def upload(self, values: HostArray) -> B:
-        """Contiguous host values as a buffer. The caller must not change them afterwards."""
+    def upload(self, values: HostArray, *, result: bool = False) -> B:
+        """Contiguous host values as a buffer, or a ``result``. Do not change them afterwards."""
 
     @abstractmethod
     def download(self, buffer: B) -> HostArray:
@@ -72,4 +72,4 @@ class Arrays(ABC, Generic[B]):
 
     @abstractmethod
     def convert(self, source: B, out: B) -> None:
-        """Copy summable ``source`` to float32 or float64 ``out``, rounding to nearest-even."""
+        """Copy summable values to float32 or float64, to nearest-even; or int32 to any integers."""

@@ -8,6 +8,7 @@ waits for the device: numbers for the host come as a ``Readback``.
 T tokens, K slots a token, E experts, W ranks, R expert rows.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -91,6 +92,12 @@ class GateOptions(NamedTuple):
     normalize: bool
     num_groups: int
     topk_groups: int
+
+
+@functools.lru_cache(maxsize=256)
+def metadata_width(topk: int, weights: DType) -> int:
+    """The int32 words of a token's metadata."""
+    return 2 + topk * (2 + weights.itemsize // 4)
 
 
 class Kernels(ABC, Generic[B]):
@@ -192,35 +199,69 @@ class Kernels(ABC, Generic[B]):
         ``weights`` (both float32 or both float64) at its row, and 0 elsewhere.
         """
 
-    @abstractmethod
-    def write_tickets(
-        self, routes: Routes[B], weights: B, owner: B, key: B, starts: B, size: int
-    ) -> tuple[B, B]:
-        """Write a ticket for each token and each rank that it goes to.
+    # Token metadata
 
-        A ticket is ``1 + K * (2 + n)`` int32 words, where a weight has n words: the token's index,
-        then for each turn ``key[expert]``, ``position`` and the weight's bits. A turn that is empty
-        or belongs to another rank has key -1 and zeros.
+    @abstractmethod
+    def pack_metadata(
+        self,
+        routes: Routes[B],
+        weights: B,
+        source: int,
+        starts: B,
+        out: B,
+        index: B,
+        ids: B | None = None,
+    ) -> None:
+        """Write a token's metadata once for each rank that it goes to.
+
+        That is ``metadata_width`` int32 words: the token's index and ``source``, then for each turn
+        the expert or -1, the position, and the weight's bits.
 
         Args:
-            routes: Made with ``owner``.
+            routes: Made with an owner table.
             weights: ``[T, K]`` float32 or float64.
-            owner: ``[E]`` int32 rank of each expert.
-            key: ``[E]`` int32 name of each expert for its owner.
-            starts: ``[W]`` int32 index of each rank's first ticket.
-            size: The number of tickets.
-
-        Returns:
-            The ``[size, words]`` tickets, and the ``[T, K]`` map of ticket indices,
-            ``starts[rank] + rank_position`` or -1.
+            source: This rank.
+            starts: ``[W]`` int32 first row of ``out`` for each rank.
+            out: ``[n, words]``, of which only the rows in ``index`` are written.
+            index: Gets the ``[T, K]`` map ``starts[rank] + rank_position``, or -1.
+            ids: Of any integer dtype and ``T * K`` entries. It gets ``routes.expert``.
         """
 
     @abstractmethod
-    def read_tickets(self, tickets: B, starts: B, tokens: B, rows: B, row_weights: B) -> None:
-        """Turn ``[N, words]`` tickets into a row map.
+    def relay_metadata(self, metadata: B, places: B, table: B, out: B, index: B) -> None:
+        """Copy ``[n, words]`` metadata for the S ranks of a node, with its row as the index.
 
-        ``[N]`` ``tokens`` gets the token indices and ``[N, K]`` ``rows`` gets int32
-        ``starts[key] + position`` or -1. ``[R]`` ``row_weights`` gets the weights, and 0 elsewhere.
+        Args:
+            metadata: From ranks on other nodes.
+            places: ``[n, K]`` each token's row of its source's ``index``.
+            table: ``[W, 2 * S + 1]`` int32. A place from bound j up to bound j + 1 of its source's
+                S + 1 bounds is for rank j, and counts up from start j of the S that follow.
+            out: As for ``pack_metadata``.
+            index: Gets the ``[n, K]`` rows of ``out``, or -1.
+        """
+
+    @abstractmethod
+    def read_metadata(
+        self,
+        metadata: B,
+        local: B,
+        first_rows: B,
+        tokens: B,
+        rows: B,
+        weights: tuple[B, B],
+        padding: tuple[Segments[B], B] | None,
+    ) -> None:
+        """Turn ``[N, words]`` metadata into a row map for this rank's L experts.
+
+        Args:
+            metadata: From any ranks.
+            local: ``[E]`` int32 index of each expert among the L, or -1.
+            first_rows: ``[W, L]`` int32 row of each source's first slot for each expert.
+            tokens: Gets the ``[N]`` token indices.
+            rows: Gets the ``[N, K]`` rows by ascending expert, or -1.
+            weights: Both are ``[R]``, and get each slot's weight at its row.
+            padding: The L experts' rows, and ``[R]`` labels that get ``number_rows`` of them. The
+                weights are then zeroed at negative labels.
         """
 
     # Rows
@@ -242,6 +283,10 @@ class Kernels(ABC, Generic[B]):
             index: ``[n]`` int32, to read ``source[index[i]]`` instead.
             labels: ``[len(out)]`` int32. Rows with a negative label are zeroed.
         """
+
+    def publish_rows(self, source: B, index: B, wanted: slice, out: B) -> None:
+        """Copy each row with an entry of ``[n, K]`` ``index`` in ``wanted``, and maybe others."""
+        self.arrays.copy(source, out)
 
     @abstractmethod
     def gather_rows(self, source: B, index: B, out: B) -> None:

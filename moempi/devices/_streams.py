@@ -8,9 +8,11 @@ These classes serve the host as they are, since its work is done by the time tha
 """
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from typing import TypeAlias
 
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray
 
 
@@ -41,6 +43,11 @@ class Readback:
         return self._values
 
 
+Loan: TypeAlias = Callable[[], Event | None]
+"""Keeps a lent array's memory. Once the borrower has dropped the array, calling it gives an event,
+which the stream that allocated the memory must wait for before the loan is dropped."""
+
+
 class Streams:
     def current(self) -> Hashable:
         """A name for the current stream, which other array libraries on the device share."""
@@ -63,6 +70,10 @@ class Streams:
 
     def hold(self, owner: object) -> None:
         """Keep ``owner``, and so its memory, until the current stream's work so far is done."""
+
+    def lend(self, array: Array) -> tuple[Array, Loan | None]:
+        """A side stream's result for the caller to use on the current stream, and drop at will."""
+        return array, None
 
     def synchronize(self) -> None:
         """Block until the current stream's work so far is done."""

@@ -1,11 +1,10 @@
 """What ``dispatch`` returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from moempi.devices._buffer import Array, Buffer
-from moempi.devices._device import Device
-from moempi.devices._dtypes import INT64, HostArray
+from moempi.devices._buffer import Array
+from moempi.devices._dtypes import HostArray
 from moempi.parallel._plan import Handle
 
 
@@ -36,27 +35,6 @@ class Batch:
     def segments(self) -> Iterator[tuple[int, slice]]:
         """Each local expert's global id and the slice of its real rows, empty experts included."""
         plan = self.handle._plan
-        starts, counts = plan.layout.segments(plan.layout.table)
-        runs = zip(starts.tolist(), counts.tolist(), strict=True)
-        for expert, (start, count) in zip(plan.placement.local_experts, runs, strict=True):
+        runs = plan.experts.local_experts, plan.layout.offsets.tolist(), plan.layout.counts.tolist()
+        for expert, start, count in zip(*runs, strict=False):
             yield expert, slice(start, start + count)
-
-
-def make_batch(
-    device: Device, handle: Handle, outs: Sequence[Buffer], weights: Buffer, offsets: Buffer
-) -> Batch:
-    """A batch over ``result`` buffers for the rows, any scales and the weights, filled or not."""
-    plan = handle._plan
-    # The caller gets copies, so that nothing done to a batch can change its handle.
-    ids = device.arrays.duplicate(plan.ids.reshape((*plan.leading, plan.ids.shape[1])))
-    tables = plan.layout.table[: 2 * len(offsets) - 1].astype(INT64)
-    return Batch(
-        device.arrays.give(outs[0]),
-        device.arrays.give(weights),
-        device.arrays.give(outs[1]) if len(outs) > 1 else None,
-        tables[len(offsets) :],
-        tables[: len(offsets)],
-        device.arrays.give(device.arrays.duplicate(offsets)),
-        device.arrays.give(ids),
-        handle,
-    )

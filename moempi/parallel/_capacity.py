@@ -8,68 +8,81 @@ import numpy as np
 
 from moempi.devices._buffer import Buffer
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._kernels import Routes
-from moempi.parallel._journeys import post_all, values_home
-from moempi.parallel._placement import Placement
-from moempi.parallel._plan import Layout, SlotMaps
+from moempi.devices._kernels import Segments
+from moempi.parallel._counts import EXPERTS, Counted
+from moempi.parallel._exchange import SlotValues
+from moempi.parallel._expert_map import ExpertMap, Paths
+from moempi.parallel._inputs import DispatchArguments
+from moempi.parallel._plan import Layout
+from moempi.parallel._slots import map_slots, upload_tables
 
 if TYPE_CHECKING:
-    from moempi.comm._call import Call
+    from moempi.comm._collective import Collective
 
 
-def grant(
-    call: Call, placement: Placement, by_source: HostArray, capacity: int
+def apply(
+    call: Collective,
+    experts: ExpertMap,
+    paths: Paths,
+    given: DispatchArguments,
+    mine: Counted,
+    theirs: HostArray,
+) -> Buffer | None:
+    """The ids with -1 in the dropped slots, or None if no expert on any rank is overfull."""
+    device, capacity = call.device, given.capacity or 0
+    by_source = theirs[:, EXPERTS : EXPERTS + len(experts.local_experts)]
+    quota = _grant(call, experts, by_source, capacity)
+    if quota is None:
+        return None
+    position = mine.routes.position
+    if given.drop == "weight":
+        # A mark of 0 is within a quota of 1, and a mark of 1 is not.
+        position = _mark_lightest(call, experts, paths, given.weights, mine, by_source, capacity)
+        quota = np.ones(experts.num_experts, INT64)
+    flat = given.ids.reshape((-1,)), position.reshape((-1,))
+    return device.kernels.keep_slots(*flat, device.arrays.upload(quota)).reshape(given.ids.shape)
+
+
+def _grant(
+    call: Collective, experts: ExpertMap, by_source: HostArray, capacity: int
 ) -> HostArray | None:
     """This rank's ``[E]`` quotas if the earliest slots stay, or None if no expert is overfull."""
     earlier = by_source.cumsum(axis=0) - by_source
     granted = np.clip(capacity - earlier, 0, by_source)
-    numbers = np.zeros((placement.size, 1 + placement.experts_by_rank.shape[1]), INT64)
+    numbers = np.zeros((experts.size, 1 + experts.experts_by_rank.shape[1]), INT64)
     numbers[:, 0] = (granted != by_source).any()
     numbers[:, 1 : 1 + granted.shape[1]] = granted
     theirs = call.swap(numbers)
-    return theirs[placement.owner, 1 + placement.local_index] if theirs[:, 0].any() else None
+    return theirs[experts.owner, 1 + experts.local_index] if theirs[:, 0].any() else None
 
 
-def keep_earliest(call: Call, ids: Buffer, routes: Routes[Buffer], quota: HostArray) -> Buffer:
-    """``ids`` with -1 in the slots past their expert's quota."""
-    device = call.device
-    kept = device.kernels.keep_slots(
-        ids.reshape((-1,)), routes.position.reshape((-1,)), device.arrays.upload(quota)
-    )
-    return kept.reshape(ids.shape)
-
-
-def keep_heaviest(
-    call: Call,
-    placement: Placement,
-    ids: Buffer,
+def _mark_lightest(
+    call: Collective,
+    experts: ExpertMap,
+    paths: Paths,
     weights: Buffer,
-    routes: Routes[Buffer],
-    sent: HostArray,
-    layout: Layout,
+    mine: Counted,
+    by_source: HostArray,
     capacity: int,
 ) -> Buffer:
-    """``ids`` with -1 in the slots that their expert's rank, shown all their weights, drops."""
-    device = call.device
-    slots = SlotMaps(device, placement, routes, sent, layout)
-    home, visiting = slots.traffic
-    mine = device.arrays.empty((home.total,), weights.dtype)
-    arrived, by_row = (device.arrays.empty((visiting.total, 1), weights.dtype) for _ in range(2))
-    device.kernels.place_slots(
-        routes, slots.home_runs, by_turn=False, weights=weights, row_weights=mine
-    )
+    """``[T, K]``: 1 in the slots that their expert's rank, shown all their weights, drops."""
+    device, rank, layout = call.device, experts.rank, Layout(by_source, 1)
+    known = experts, paths, mine.routes, mine.sent, layout
+    slots, packed = map_slots(device, *known, weights=weights)
+    send, recv, peers = slots.hop.send, slots.hop.recv, call.channel.peers
+    arrived, by_row = (device.arrays.empty((recv.total, 1), weights.dtype) for _ in range(2))
     call.commit()
-    post_all(call, mine, home, arrived, visiting)()
+    if packed is not None:
+        wait = call.transfer(send.blocks(packed, peers), recv.blocks(arrived, peers))
+        device.arrays.copy(packed[send.spans[rank]], arrived[recv.spans[rank]])
+        wait()
     call.reopen()
 
-    device.kernels.scatter_rows([(arrived, by_row)], slots.rows.reshape((visiting.total, 1)))
-    segments = layout.segments(device.arrays.upload(layout.table))
-    dropped = values_home(
-        call, slots, device.kernels.mark_lightest(by_row.reshape((-1,)), segments, capacity)
-    )
+    device.kernels.scatter_rows([(arrived, by_row)], slots.rows.reshape((recv.total, 1)))
+    segments = Segments(*upload_tables(device, layout.offsets[:-1], layout.counts))
+    marks = device.kernels.mark_lightest(by_row.reshape((-1,)), segments, capacity)
+    home = SlotValues(device, paths, rank, slots, marks)
+    call.commit()
+    dropped = home.run(call)
     call.reopen()
-    # A mark of 0 is within a quota of 1, and a mark of 1 is not.
-    quota = device.arrays.upload(np.ones(placement.num_experts, INT64))
-    return device.kernels.keep_slots(ids.reshape((-1,)), dropped.reshape((-1,)), quota).reshape(
-        ids.shape
-    )
+    return dropped

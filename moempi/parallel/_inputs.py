@@ -1,13 +1,16 @@
 """Check the arguments of the layer's calls, and turn them into 2-D buffers."""
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from moempi.comm._terms import Terms, as_text
+from moempi.comm.control._signature import Signature, as_text
 from moempi.devices._arguments import (
     as_int,
     as_rows,
+    cached_check,
     check_integers,
     check_movable,
     check_ndim,
@@ -21,24 +24,50 @@ from moempi.devices._arguments import (
 )
 from moempi.devices._buffer import Array, Buffer, Form, Shape
 from moempi.devices._device import Device
-from moempi.devices._dtypes import DType
-from moempi.parallel._placement import Placement
-from moempi.parallel._plan import Handle, Plan, Request
-from moempi.parallel._small import AnyPlan
+from moempi.devices._dtypes import DType, HostArray
+from moempi.parallel._expert_map import ExpertMap
+from moempi.parallel._plan import Handle, Plan
 
 if TYPE_CHECKING:
-    from moempi.comm._call import Call
+    from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 DROP_POLICIES = ("position", "weight")
 
 
-def take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
-    """The tokens and, if there are any, their scales, once they are checked."""
-    tokens = as_rows(device.arrays.take(x), len(leading))
-    return [tokens] if scale is None else [tokens, as_rows(device.arrays.take(scale), len(leading))]
+class Layer(NamedTuple):
+    """The checked arguments of an ``ExpertParallel``, and its load so far."""
+
+    state: GroupState
+    signature: Signature
+    experts: ExpertMap
+    alignment: int
+    rank_invariant: bool
+    node_sums: bool
+    relays: bool
+    """Whether a token with several slots crosses to a node once."""
+    load: HostArray
 
 
-def token_terms(x: Form, scale: Form | None, leading: Shape) -> dict[str, object]:
+class DispatchArguments(NamedTuple):
+    signature: Signature
+    leading: Shape
+    """The tokens' axes."""
+    sources: list[Buffer]
+    """The tokens, and their scales if there are any."""
+    ids: Buffer
+    weights: Buffer
+    capacity: int | None
+    drop: str
+
+
+def _take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
+    take, axes = device.arrays.take, len(leading)
+    sources = [take(x)] if scale is None else [take(x), take(scale)]
+    return sources if axes == 1 else [as_rows(source, axes) for source in sources]
+
+
+def _check_tokens(x: Form, scale: Form | None, leading: Shape) -> dict[str, object]:
     """Check the tokens and their scales, and say what ranks must agree on."""
     for name, form in ("x", x), ("scale", scale):
         if form is not None:
@@ -54,17 +83,15 @@ def _check_leading(name: str, shape: Shape, leading: Shape, last: str) -> None:
         raise ValueError(f"{name} has shape {shape}; pass one row for each token: [{wanted}]")
 
 
-@functools.lru_cache(maxsize=1024)
-def _dispatch_terms(
-    layer: Terms,
-    x: Form,
-    ids: Form,
-    weights: Form,
-    scale: Form | None,
-    capacity: int | None,
-    drop: str,
-) -> Terms:
-    """All the checks that need only shapes and dtypes, which seldom change between steps."""
+@cached_check
+def _check_dispatch(
+    forms: tuple[Signature, Form, Form, Form, Form | None], capacity: object, drop: object
+) -> tuple[Signature, int | None]:
+    layer, x, ids, weights, scale = forms
+    most = None if capacity is None else as_int("capacity", capacity, 0, 2**63 - 1)
+    if not isinstance(drop, str) or drop not in DROP_POLICIES:
+        error = ValueError if isinstance(drop, str) else TypeError
+        raise error(f"drop is {drop!r:.40}; pass 'position' or 'weight'")
     check_movable("x", x[1])
     if not x[0]:
         raise ValueError("x has no axes; pass [..., width] tokens")
@@ -76,46 +103,52 @@ def _dispatch_terms(
     check_summable("topk_weights", weights[1])
     check_shape("topk_weights", weights[0], ids[0], "the shape of topk_idx")
     routing = {"k": ids[0][-1], "weight_dtype": weight_dtype(weights[1])}
-    options = {"capacity": capacity, "drop": drop}
-    return Terms({**layer.values, **token_terms(x, scale, leading), **routing, **options})
+    options = {"capacity": most, "drop": drop}
+    return Signature(
+        {**layer.values, **_check_tokens(x, scale, leading), **routing, **options}
+    ), most
 
 
-def take_request(
+def take_dispatch(
     device: Device,
-    layer: Terms,
+    layer: Layer,
     x: Array,
     topk_idx: Array,
     topk_weights: Array,
     scale: Array | None,
     capacity: int | None,
     drop: str,
-) -> Request:
-    if capacity is not None:
-        capacity = as_int("capacity", capacity, 0, 2**63 - 1)
-    _check_drop(drop)
+) -> DispatchArguments:
     inspect = device.arrays.inspect
     form, scales = inspect(x), None if scale is None else inspect(scale)
-    terms = _dispatch_terms(
-        layer, form, inspect(topk_idx), inspect(topk_weights), scales, capacity, drop
-    )
-    leading = form[0][:-1]
-    ids = as_rows(device.arrays.take_numbers(topk_idx), len(leading))
-    weights = as_rows(take_weights(device, topk_weights), len(leading))
-    sources = take_tokens(device, x, scale, leading)
-    return Request(device, terms, leading, sources, ids, weights, capacity, drop)
+    forms = layer.signature, form, inspect(topk_idx), inspect(topk_weights), scales
+    (signature, capacity), leading = _check_dispatch(forms, capacity, drop), form[0][:-1]
+    ids, weights = device.arrays.take_numbers(topk_idx), take_weights(device, topk_weights)
+    if len(leading) != 1:
+        ids, weights = as_rows(ids, len(leading)), as_rows(weights, len(leading))
+    sources = _take_tokens(device, x, scale, leading)
+    return DispatchArguments(signature, leading, sources, ids, weights, capacity, drop)
 
 
-def _check_drop(drop: object) -> None:
-    if not isinstance(drop, str) or drop not in DROP_POLICIES:
-        error = ValueError if isinstance(drop, str) else TypeError
-        raise error(f"drop is {drop!r:.40}; pass 'position' or 'weight'")
+def take_redispatch(
+    device: Device, x: Array, scale: Array | None, leading: Shape
+) -> tuple[Signature, list[Buffer]]:
+    scales = None if scale is None else device.arrays.inspect(scale)
+    signature = Signature(_check_tokens(device.arrays.inspect(x), scales, leading))
+    return signature, _take_tokens(device, x, scale, leading)
 
 
-def plan_of(call: "Call", handle: object, placement: Placement, device: Device) -> AnyPlan:
+@functools.lru_cache(maxsize=1024)
+def sum_signature(dtype: DType, width: int, weighted: bool, grad_weights: bool) -> Signature:
+    values = {"dtype": dtype, "width": width, "weighted_flag": weighted}
+    return Signature({**values, "grad_weights_argument": "given" if grad_weights else "absent"})
+
+
+def plan_of(handle: object, layer: Layer, device: Device) -> Plan:
     if not isinstance(handle, Handle):
         raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
     plan = handle._plan
-    if plan.placement is not placement:
+    if plan.experts is not layer.experts:
         raise ValueError("the handle is from another ExpertParallel; pass it to that one")
     if plan.device.place != device.place:
         error = ValueError if plan.device.on_host == device.on_host else TypeError
@@ -123,20 +156,31 @@ def plan_of(call: "Call", handle: object, placement: Placement, device: Device) 
             f"the arrays are on {device.place}, but the handle's dispatch ran on "
             f"{plan.device.place}; pass arrays on that device"
         )
-    if handle._made is not None and handle._made[0] != device.streams.current():
-        call.borrow(device, plan, handle._made[1])
     return plan
 
 
-def take_expert_rows(device: Device, name: str, rows: Array, plan: AnyPlan) -> tuple[Buffer, DType]:
+def borrow(call: Collective, device: Device, plan: Plan) -> None:
+    """Let the current stream use a plan for a call, if another stream made it."""
+    if plan.made is not None and plan.made[0] != device.streams.current():
+        call.borrow(device, plan, plan.made[1])
+
+
+def take_expert_rows(device: Device, name: str, rows: Array, plan: Plan) -> tuple[Buffer, DType]:
     """Summable ``[R, H]`` rows, and the dtype that they came in."""
-    shape, dtype = inspect_summable(device, name, rows)
+    form = device.arrays.inspect(rows)
+    _check_expert_rows(name, form, plan.layout.num_rows)
+    return device.arrays.take_numbers(rows), form[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_expert_rows(name: str, form: Form, num_rows: int) -> None:
+    shape, dtype = form
+    check_summable(name, dtype)
     check_ndim(name, shape, 2, "[rows, width]")
-    check_shape(name, shape, (plan.layout.num_rows, shape[1]), "one row for each row of batch.x")
-    return device.arrays.take_numbers(rows), dtype
+    check_shape(name, shape, (num_rows, shape[1]), "one row for each row of batch.x")
 
 
-def take_row_values(device: Device, name: str, values: Array, plan: AnyPlan) -> Buffer:
+def take_row_values(device: Device, name: str, values: Array, plan: Plan) -> Buffer:
     shape, _ = inspect_summable(device, name, values)
     if shape != (plan.layout.num_rows, 1):
         check_shape(name, shape, (plan.layout.num_rows,), "the shape of batch.weights")

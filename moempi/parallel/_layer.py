@@ -1,18 +1,32 @@
 """The expert-parallel layer."""
 
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from moempi.comm._group import GroupLike, context_of
-from moempi.comm._terms import Terms
+from moempi.comm._group import GroupLike, state_of
+from moempi.comm._work import Work
+from moempi.comm.control._signature import Signature
 from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._lookup import device_of
-from moempi.parallel import _inputs, _small, _steps
+from moempi.parallel._backward import combine_backward, dispatch_backward
 from moempi.parallel._batch import Batch
-from moempi.parallel._journeys import window_bytes
-from moempi.parallel._placement import Placement, as_owners, describe_owners
+from moempi.parallel._combine import Combine
+from moempi.parallel._dispatch import Dispatch, redispatch
+from moempi.parallel._expert_map import ExpertMap, as_owners, describe_owners
+from moempi.parallel._inputs import Layer
 from moempi.parallel._plan import Handle
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
+
+
+_RELAYS = "layer %d sends a token to a node once, to a rank that passes it on to the others there"
+_DIRECT = "layer %d sends tokens straight to their ranks, since no node has experts on two"
 
 
 class ExpertParallel:
@@ -27,6 +41,8 @@ class ExpertParallel:
         placement: ``[E]`` rank of each expert; by default consecutive blocks, as equal as can be.
         rank_invariant: Whether to send every row back and sum it at home. That moves more bytes,
             and gives the bits of one process for any number of ranks and any placement.
+        node_sums: Whether each node adds its ranks' sums up before they cross to the token's rank.
+            That moves fewer bytes between nodes, and rounds once more.
     """
 
     def __init__(
@@ -37,34 +53,50 @@ class ExpertParallel:
         alignment: int = 1,
         placement: Counts | None = None,
         rank_invariant: bool = False,
+        node_sums: bool = False,
     ) -> None:
-        self._context = context_of(group)
-        with self._context.call("ExpertParallel") as call:
-            rank, size = call.link.rank, call.link.size
-            num_experts = as_num_experts("num_experts", num_experts)
-            self._alignment = as_int("alignment", alignment, 1)
-            self._rank_invariant = as_flag("rank_invariant", rank_invariant)
-            owner = as_owners(placement, num_experts, size)
-            terms = {
-                "number_of_experts": num_experts,
+        self._state = state = state_of(group)
+
+        def make(call: Collective) -> Layer:
+            experts = as_num_experts("num_experts", num_experts)
+            multiple = as_int("alignment", alignment, 1)
+            invariant = as_flag("rank_invariant", rank_invariant)
+            by_node = as_flag("node_sums", node_sums)
+            if invariant and by_node:
+                raise ValueError(
+                    "node_sums rounds a node's sum, so it cannot give rank_invariant's bits; pass "
+                    "one of the two"
+                )
+            owner, nodes = as_owners(placement, experts, state.size), state.topology.nodes
+            values = {
+                "number_of_experts": experts,
                 "placement": describe_owners(owner),
-                "alignment": self._alignment,
-                "rank_invariant_flag": self._rank_invariant,
+                "alignment": multiple,
+                "rank_invariant_flag": invariant,
+                "node_sums_flag": by_node,
+                "layer": f"the group's ExpertParallel number {state.layers + 1}",
             }
-            self._terms = Terms(terms)
-            call.agree(None, None, self._terms, last=True)
-            self._placement = Placement(owner, rank, size, self._context.node().ranks)
-        self._load = np.zeros(num_experts, INT64)
+            signature, expert_map = Signature(values), ExpertMap(owner, state.rank, nodes)
+            load = np.zeros(experts, INT64)
+            call.agree(None, None, signature, last=True)
+            state.layers += 1
+            state.open_shared_memory()
+            relays = expert_map.relay_saves or (by_node and 1 < len(nodes) < state.size)
+            if state.rank == 0 and len(nodes) > 1:
+                logging.getLogger("moempi").info(_RELAYS if relays else _DIRECT, state.layers)
+            return Layer(state, signature, expert_map, multiple, invariant, by_node, relays, load)
+
+        self._layer = state.run("ExpertParallel", make)
 
     @property
     def num_experts(self) -> int:
         """The number of experts over all ranks."""
-        return self._placement.num_experts
+        return self._layer.experts.num_experts
 
     @property
     def local_experts(self) -> list[int]:
         """The ids of this rank's experts, ascending."""
-        return list(self._placement.local_experts)
+        return list(self._layer.experts.local_experts)
 
     def dispatch(
         self,
@@ -90,32 +122,27 @@ class ExpertParallel:
         Returns:
             The rows of this rank's experts.
         """
-        placement, alignment, invariant = self._placement, self._alignment, self._rank_invariant
-        with self._context.call("dispatch") as call:
-            device = device_of(x=x, topk_idx=topk_idx, topk_weights=topk_weights, scale=scale)
-            request = _inputs.take_request(
-                device, self._terms, x, topk_idx, topk_weights, scale, capacity, drop
-            )
-            done = None
-            if device.on_host and capacity is None and not invariant:
-                done = _small.dispatch(call, placement, request, alignment)
-            batch, named = done or _steps.dispatch(call, placement, request, alignment, invariant)
-            if not device.on_host:
-                batch.handle._made = device.streams.current(), device.streams.record()
-            self._context.dispatches += 1
-            self._load += named
-            return batch
+        given = self._layer, x, topk_idx, topk_weights, scale, capacity, drop
+        return self._state.run("dispatch", lambda call: Dispatch(*given).run(call))
+
+    def start_dispatch(
+        self,
+        x: Array,
+        topk_idx: Array,
+        topk_weights: Array,
+        *,
+        scale: Array | None = None,
+        capacity: int | None = None,
+        drop: str = "position",
+    ) -> Work[Batch]:
+        """Start a ``dispatch``, and return at once. Leave the inputs alone until ``wait()``."""
+        given = self._layer, x, topk_idx, topk_weights, scale, capacity, drop
+        return Work(self._state.start("dispatch", lambda: Dispatch(*given)))
 
     def redispatch(self, x: Array, handle: Handle, *, scale: Array | None = None) -> Batch:
         """Send new ``[..., H]`` tokens along the routes of an earlier dispatch."""
-        with self._context.call("redispatch") as call:
-            device = device_of(x=x, scale=scale)
-            plan = _inputs.plan_of(call, handle, self._placement, device)
-            scales = None if scale is None else device.arrays.inspect(scale)
-            terms = _inputs.token_terms(device.arrays.inspect(x), scales, plan.leading)
-            sources = _inputs.take_tokens(device, x, scale, plan.leading)
-            call.agree(device, None, terms, serial=plan.serial, window=window_bytes(sources))
-            return _steps.expand(call, handle, sources)
+        given = self._layer, x, handle, scale
+        return self._state.run("redispatch", lambda call: redispatch(call, *given))
 
     def combine(self, y: Array, handle: Handle, *, weighted: bool = True) -> Array:
         """Sum the experts' rows into their tokens.
@@ -129,12 +156,12 @@ class ExpertParallel:
         Returns:
             ``[..., H']`` in ``y``'s dtype, zero for a token with no row.
         """
-        with self._context.call("combine") as call:
-            device = device_of(y=y)
-            plan = _inputs.plan_of(call, handle, self._placement, device)
-            rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
-            out = _steps.reduce(call, device, plan, rows, as_flag("weighted", weighted))
-            return device.arrays.give(out, dtype)
+        given = self._layer, y, handle, weighted
+        return self._state.run("combine", lambda call: Combine(*given).run(call))
+
+    def start_combine(self, y: Array, handle: Handle, *, weighted: bool = True) -> Work[Array]:
+        """Start a ``combine``, and return at once. Do not write to ``y`` before ``wait()``."""
+        return Work(self._state.start("combine", lambda: Combine(self._layer, y, handle, weighted)))
 
     def dispatch_backward(
         self, grad_rows: Array, handle: Handle, *, grad_weights: Array | None = None
@@ -149,17 +176,8 @@ class ExpertParallel:
         Returns:
             ``grad_x`` ``[..., H]``, and ``grad_topk_weights`` ``[..., K]`` or None.
         """
-        with self._context.call("dispatch_backward") as call:
-            device = device_of(grad_rows=grad_rows, grad_weights=grad_weights)
-            plan = _inputs.plan_of(call, handle, self._placement, device)
-            rows, dtype = _inputs.take_expert_rows(device, "grad_rows", grad_rows, plan)
-            values = None
-            if grad_weights is not None:
-                values = _inputs.take_row_values(device, "grad_weights", grad_weights, plan)
-            grad_x = _steps.reduce(call, device, plan, rows, False, values is not None)
-            if values is not None:
-                values = device.arrays.give(_steps.weight_gradients(call, plan.full, values))
-            return device.arrays.give(grad_x, dtype), values
+        given = self._layer, grad_rows, handle, grad_weights
+        return self._state.run("dispatch_backward", lambda call: dispatch_backward(call, *given))
 
     def combine_backward(
         self, grad_out: Array, y: Array, handle: Handle, *, weighted: bool = True
@@ -176,35 +194,28 @@ class ExpertParallel:
             ``grad_y`` ``[R, H']``, zero at padding, and ``grad_topk_weights`` ``[..., K]``, zero in
             empty and dropped slots, or None if not ``weighted``.
         """
-        with self._context.call("combine_backward") as call:
-            device = device_of(grad_out=grad_out, y=y)
-            plan = _inputs.plan_of(call, handle, self._placement, device).full
-            weighted = as_flag("weighted", weighted)
-            rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)
-            gradient = _inputs.take_output_gradient(device, grad_out, rows, plan)
-            grad_y, grad_weights = _steps.differentiate_sum(
-                call, device, plan, gradient, rows if weighted else None
-            )
-            if grad_weights is not None:
-                grad_weights = device.arrays.give(grad_weights)
-            return device.arrays.give(grad_y, dtype), grad_weights
+        given = self._layer, grad_out, y, handle, weighted
+        return self._state.run("combine_backward", lambda call: combine_backward(call, *given))
 
     def load(self, reset: bool = False) -> HostArray:
         """``[E]`` int64 slots that named each expert since the last reset, on all ranks together.
 
         Slots are counted before drops. With ``reset``, counting starts again after this call.
         """
-        with self._context.call("load") as call:
-            terms = {**self._terms.values, "reset_flag": as_flag("reset", reset)}
-            loads = call.agree(None, np.tile(self._load, (call.link.size, 1)), terms, last=True)
+        layer = self._layer
+
+        def add_up(call: Collective) -> HostArray:
+            call.sign(None, {**layer.signature.values, "reset_flag": as_flag("reset", reset)})
+            total = call.add_up(layer.load)
             if reset:
-                self._load[:] = 0
-            total: HostArray = loads.sum(axis=0)
+                layer.load[:] = 0
             return total
 
+        return self._state.run("load", add_up)
+
     def __repr__(self) -> str:
-        placement = self._placement
+        experts = self._layer.experts
         return (
-            f"<ExpertParallel: {len(placement.local_experts)} of {placement.num_experts} experts "
-            f"on rank {placement.rank} of {placement.size}>"
+            f"<ExpertParallel: {len(experts.local_experts)} of {experts.num_experts} experts "
+            f"on rank {experts.rank} of {experts.size}>"
         )

@@ -6,10 +6,18 @@ except ModuleNotFoundError as error:
     error.add_note("moempi.torch needs PyTorch: pip install 'moempi[torch]'")
     raise
 
-from moempi.torch._combine import combine
-from moempi.torch._dispatch import dispatch
+from moempi.torch._combine import combine, start_combine
+from moempi.torch._dispatch import dispatch, start_dispatch
 from moempi.torch._gate import topk_gate
 from moempi.torch._gradients import average_gradients
 from moempi.torch._module import MoE
 
-__all__ = ["MoE", "average_gradients", "combine", "dispatch", "topk_gate"]
+__all__ = [
+    "MoE",
+    "average_gradients",
+    "combine",
+    "dispatch",
+    "start_combine",
+    "start_dispatch",
+    "topk_gate",
+]

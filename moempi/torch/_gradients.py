@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from moempi.comm._allgather import partial_allgather
-from moempi.comm._alltoall import global_scatter
-from moempi.comm._group import GroupLike, context_of
+from moempi.comm._group import GroupLike, state_of
+from moempi.comm.collectives._allgather import partial_allgather
+from moempi.comm.collectives._alltoall import global_scatter
 from moempi.torch._module import MoE
-from moempi.torch._ranks import add_up, context_of_layer, eager, errors_shared
+from moempi.torch._ranks import add_up, eager, errors_shared, state_of_layer
 from moempi.torch._replicas import describe_tensors
 
 BUCKET_BYTES = 16 << 20
@@ -33,16 +33,16 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
         group: The ranks that the experts are spread over: a ``Group``, an mpi4py communicator, or
             None for all ranks.
     """
-    context = context_of(group)
-    size = context.link.size
-    with errors_shared(context, _OPERATION):
+    state = state_of(group)
+    size = state.size
+    with errors_shared(state, _OPERATION):
         replicated, experts = _sort_parameters(model, size)
         for name, parameter in replicated.items():
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
                 raise TypeError(f"{name} has a sparse gradient; only dense ones can be averaged")
         used = [parameter.grad is not None for parameter in replicated.values()]
-        terms = {"replicated_part_of_the_model": describe_tensors(replicated.items())}
-        users = add_up(context, _OPERATION, used, terms)
+        signature = {"replicated_part_of_the_model": describe_tensors(replicated.items())}
+        users = add_up(state, _OPERATION, used, signature)
         if size == 1:
             return
 
@@ -57,7 +57,7 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
         for parameter in experts:
             if parameter.grad is not None:
                 parameter.grad.div_(size)
-        add_up(context, _OPERATION, [])
+        add_up(state, _OPERATION, [])
 
 
 def _sort_parameters(model: nn.Module, size: int) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -67,7 +67,7 @@ def _sort_parameters(model: nn.Module, size: int) -> tuple[dict[str, Tensor], li
     prefixes = []
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, MoE):
-            if (spread := context_of_layer(module.ep).link.size) != size:
+            if (spread := state_of_layer(module.ep).size) != size:
                 raise ValueError(
                     f"the experts of {name or 'model'} are spread over {spread} ranks, but group "
                     f"has {size}; pass the group of their ExpertParallel"
@@ -94,7 +94,7 @@ def _average(grads: list[Tensor], group: GroupLike, size: int) -> None:
         total = first.to(torch.promote_types(first.dtype, torch.float32))
         for other in others:
             total += other
-        bucket[context_of(group).link.rank] = total.div_(size)
+        bucket[state_of(group).rank] = total.div_(size)
         partial_allgather(bucket, group, out=bucket)
         for part, mean in zip(
             parts, bucket.view(-1).split_with_sizes([*lengths, spare]), strict=False

@@ -16,7 +16,7 @@ from moempi.parallel._layer import ExpertParallel
 from moempi.torch._combine import combine
 from moempi.torch._dispatch import dispatch
 from moempi.torch._gate import topk_gate
-from moempi.torch._ranks import add_up, check_tensor, context_of_layer, eager, errors_shared
+from moempi.torch._ranks import add_up, check_tensor, eager, errors_shared, state_of_layer
 from moempi.torch._replicas import copy_from_first_rank, describe_tensors, seeded
 
 _GATE_OPTIONS = ("score", "normalize", "num_groups", "topk_groups", "scaling")
@@ -63,8 +63,8 @@ class MoE(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        context = context_of_layer(ep)
-        with errors_shared(context, "MoE"):
+        state = state_of_layer(ep)
+        with errors_shared(state, "MoE"):
             self.ep, self.k = ep, k
             self.hidden_size = as_int("hidden_size", hidden_size, 1)
             self._set_options(options)
@@ -75,14 +75,14 @@ class MoE(nn.Module):
             self.aux_loss = torch.zeros(())
 
             replicated = [*self.named_parameters(), *self.named_buffers()]
-            terms = {"hidden_size": self.hidden_size, "k": str(k)}
-            terms["gate_setting"] = str(self._gate_options)
-            terms["replicated_state"] = describe_tensors(replicated)
+            signature = {"hidden_size": self.hidden_size, "k": str(k)}
+            signature["gate_setting"] = str(self._gate_options)
+            signature["replicated_state"] = describe_tensors(replicated)
             drawn = int(torch.randint(2**62, (), device="cpu"))
-            (seed,) = add_up(context, "MoE", [drawn * (context.link.rank == 0)], terms).tolist()
+            (seed,) = add_up(state, "MoE", [drawn * (state.rank == 0)], signature).tolist()
             for _, tensor in replicated:
                 if not tensor.is_meta:
-                    copy_from_first_rank(context, "MoE", tensor)
+                    copy_from_first_rank(state, "MoE", tensor)
 
             self.experts = nn.ModuleDict()
             for expert in ep.local_experts:
@@ -90,7 +90,7 @@ class MoE(nn.Module):
                     module = make_expert(expert)
                 _check_module(f"make_expert({expert}) returned an object", module)
                 self.experts[str(expert)] = module
-            add_up(context, "MoE", [])
+            add_up(state, "MoE", [])
 
     def _set_options(self, options: dict[str, Any]) -> None:
         for name in options:
@@ -110,7 +110,7 @@ class MoE(nn.Module):
     @eager
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output for ``[..., H]`` tokens, in their shape and dtype."""
-        with errors_shared(context_of_layer(self.ep), "MoE"):
+        with errors_shared(state_of_layer(self.ep), "MoE"):
             check_tensor("x", x)
             if x.shape[-1:] != (self.hidden_size,):
                 raise ValueError(f"x has shape {tuple(x.shape)}; pass [..., {self.hidden_size}]")
@@ -128,11 +128,11 @@ class MoE(nn.Module):
         return (out if shared is None else out + shared).view(x.shape)
 
     def _balancing_loss(self, ids: Tensor, scores: Tensor) -> Tensor:
-        context, experts = context_of_layer(self.ep), self.ep.num_experts
+        state, experts = state_of_layer(self.ep), self.ep.num_experts
         mine = number_count(ids, experts).cpu().numpy()
-        load = add_up(context, "MoE.forward", mine, {"number_of_experts": experts})
+        load = add_up(state, "MoE.forward", mine, {"number_of_experts": experts})
         slots = max(int(load.sum()), 1)
-        tokens_a_rank = slots / ids.shape[1] / context.link.size
+        tokens_a_rank = slots / ids.shape[1] / state.size
         factors = torch.from_numpy(load * (experts / slots / tokens_a_rank)).to(scores)
         if self._gate_options.get("score") == "sigmoid":
             scores = scores / scores.sum(-1, keepdim=True).clamp_min(1e-20)

@@ -3,11 +3,13 @@
 Autograd runs the nodes that a loss depends on, the newest first. So the collectives of a backward
 pass line up if every rank has the same nodes, and reaches them:
 
-- Ranks agree on whether a call gets a node. An *anchor* gives it one where no input needs
-  gradients.
+- A call has two nodes. The first, made when it starts, does its collectives. The second, made when
+  it is waited for, only hands the gradients over, so ranks may wait in any order.
+- Ranks agree, by flags in the call's own round, on whether there is a second. An *anchor* gives
+  the first a place in the graph where no input needs gradients.
 - A *link* leads from each combine's node to its dispatch's, whatever the experts did in between.
-- Every node saves a tensor, and unpacks it before it communicates. Activation checkpointing then
-  replays the same calls, at the same point, on every rank.
+- Every first node saves a tensor, and unpacks it before it communicates. Activation checkpointing
+  then replays the same calls, at the same point, on every rank.
 """
 
 from __future__ import annotations
@@ -19,12 +21,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 import torch
 
-from moempi.comm._verdict import is_shared
+from moempi.comm._work import Job, Task, Work
+from moempi.comm.control._signature import Signature
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.parallel._layer import ExpertParallel
 
 if TYPE_CHECKING:
-    from moempi.comm._context import Context
+    from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,39 +43,125 @@ def node(function: Any, *arguments: object) -> Any:
     return function.apply(*arguments)
 
 
-def context_of_layer(ep: object) -> Context:
+def state_of_layer(ep: object) -> GroupState:
     if not isinstance(ep, ExpertParallel):
         raise TypeError(f"ep is of type {type(ep).__name__}; pass a moempi.ExpertParallel")
-    return ep._context
+    return ep._state
 
 
 @contextlib.contextmanager
-def errors_shared(context: Context, operation: str) -> Iterator[None]:
+def errors_shared(state: GroupState, operation: str) -> Iterator[None]:
     """Raise a block's error on all ranks, by answering their next collective with it."""
     try:
         yield
     except Exception as error:
         # Checkpointing ends a replay by raising, as soon as it has the tensors that it wants.
         replayed = type(error).__name__ == "_StopRecomputationError"
-        if replayed or is_shared(error) or context.link.failure is not None:
+        if replayed or state.raised_everywhere(error) or not state.life.usable:
             raise
-        with context.call(operation):
-            raise
+
+        def fail(call: Collective, cause: Exception = error) -> None:
+            raise cause
+
+        state.run(operation, fail)
 
 
 def add_up(
-    context: Context,
+    state: GroupState,
     operation: str,
     numbers: Sequence[int] | HostArray,
-    terms: Mapping[str, object] | None = None,
+    signature: Mapping[str, object] | None = None,
     serial: int = 0,
 ) -> HostArray:
-    """The sum of all ranks' integers or flags, in one round. The terms must settle how many."""
-    with context.call(operation) as call:
-        mine = np.empty((call.link.size, len(numbers)), INT64)
-        mine[:] = numbers
-        total: HostArray = call.agree(None, mine, terms, serial=serial, last=True).sum(axis=0)
-        return total
+    """The sum of all ranks' integers or flags, in one round. The signature must settle how many."""
+
+    def run(call: Collective) -> HostArray:
+        call.sign(None, signature)
+        return call.add_up(np.array(numbers, INT64), serial)
+
+    return state.run(operation, run)
+
+
+class Flagged:
+    """A layer's call that also tells each rank which of some flags are set on any."""
+
+    def __init__(self, task: Task[Any], flags: Sequence[bool], signature: Signature | None) -> None:
+        self._task, self._flags, self._signature = task, flags, signature
+        self.device = task.device
+
+    def run(self, call: Collective) -> tuple[Any, list[bool]]:
+        for index, flag in enumerate(self._flags):
+            call.flags |= flag * call.FIRST_FREE_FLAG << index
+        call.signature = () if self._signature is None else (self._signature,)
+        result, flags = self._task.run(call), call.flags // call.FIRST_FREE_FLAG
+        return result, [bool(flags >> index & 1) for index in range(len(self._flags))]
+
+    def lend(self, result: tuple[Any, list[bool]], lend: Callable[[Any], Any]) -> Any:
+        return self._task.lend(result[0], lend), result[1]
+
+
+class Pending:
+    """What a call's two nodes share."""
+
+    def __init__(
+        self, ep: ExpertParallel, operation: str, prepare: Callable[[], Flagged], started: bool
+    ) -> None:
+        self.ep, self._started = ep, started
+        self._call: tuple[str, Callable[[], Flagged]] | None = operation, prepare
+        self.outputs: Any = None
+        """The tensors for the second node to return."""
+        self.facts: Any = None
+        """What the first node needs to know of them."""
+        self.gradients: tuple[torch.Tensor | None, ...] = ()
+        """Their gradients, for the first to take."""
+
+    def launch(self) -> None:
+        """Make the call, or start it. Gradients are off."""
+        if self._call is not None:
+            (operation, prepare), state, self._call = self._call, self.ep._state, None
+            if self._started:
+                self.outputs = state.start(operation, prepare)
+            else:
+                self.outputs = state.run(operation, lambda call: prepare().run(call))
+
+    def then(self, finish: Callable[[Any], Any]) -> Any:
+        """``finish`` of the call's result and flags; or if it was started, a ``Work`` of that."""
+        outputs, self.outputs = self.outputs, None
+        return Work(outputs, finish) if isinstance(outputs, Job) else finish(outputs)
+
+
+class HandOver(torch.autograd.Function):
+    """A call's second node. It joins the results to the graph, in whatever mode ``wait`` is."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, token: torch.Tensor, pending: Pending, wanted: Sequence[bool], zeros: bool
+    ) -> Any:
+        outputs, pending.outputs, ctx.pending = pending.outputs, None, pending
+        ctx.mark_non_differentiable(*(it for it, by in zip(outputs, wanted, strict=True) if not by))
+        ctx.set_materialize_grads(zeros)
+        ctx.nothing = token.detach()
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        ctx.pending.gradients = gradients
+        return ctx.nothing, None, None, None  # By a tensor, autograd orders the two nodes' streams.
+
+    @classmethod
+    def join(
+        cls,
+        token: torch.Tensor,
+        pending: Pending,
+        outputs: Sequence[torch.Tensor],
+        wanted: list[bool],
+        *,
+        zeros: bool = False,
+    ) -> Any:
+        """The ``wanted`` outputs, differentiable. With ``zeros``, no gradient is None."""
+        pending.outputs = tuple(outputs)
+        with torch.inference_mode(False), torch.enable_grad():
+            return node(cls, token, pending, wanted, zeros)
 
 
 def check_tensor(name: str, value: object) -> None:

@@ -12,7 +12,8 @@ import torch
 from moempi.devices._lookup import device_of
 
 if TYPE_CHECKING:
-    from moempi.comm._context import Context
+    from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 
 def describe_tensors(named: Iterable[tuple[str, torch.Tensor]]) -> str:
@@ -23,17 +24,20 @@ def describe_tensors(named: Iterable[tuple[str, torch.Tensor]]) -> str:
 
 
 @torch.no_grad()
-def copy_from_first_rank(context: Context, operation: str, tensor: torch.Tensor) -> None:
+def copy_from_first_rank(state: GroupState, operation: str, tensor: torch.Tensor) -> None:
     """Overwrite a tensor, which has one shape and dtype on all ranks, with rank 0's."""
-    with context.call(operation) as call:
+
+    def run(call: Collective) -> None:
         device = device_of(out=tensor)
         buffer = device.arrays.take(tensor)
         call.agree(device, last=True)
-        if call.link.rank == 0:
-            call.post([(peer, buffer.reshape((-1,))) for peer in call.link.peers], [])()
+        if call.channel.rank == 0:
+            call.transfer([(peer, buffer.reshape((-1,))) for peer in call.channel.peers], [])()
         else:
-            call.post([], [(0, buffer.reshape((-1,)))])()
+            call.transfer([], [(0, buffer.reshape((-1,)))])()
             device.arrays.put_back(buffer, tensor)
+
+    state.run(operation, run)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ def main() -> None:
         why = " ".join(str(error).split())
         sys.exit(f"mpi4py finds no MPI; install or bring (--wheels) mpich: {why}")
     from moempi.comm._library import is_cuda_aware
-    from moempi.comm._nccl import load_nccl
+    from moempi.comm.transport._nccl import load_nccl
 
     nccl = load_nccl()
     facts = {"card": name, "cards": cards, "capability": capability, "mpi": MPI.get_vendor()[0]}

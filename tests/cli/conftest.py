@@ -10,8 +10,9 @@ from mpi4py import MPI
 from moempi.cli import _arrays
 from moempi.cli._main import main
 from moempi.cli.run._layer import Experts
-from moempi.comm import _library, _nccl
-from moempi.comm._context import Context
+from moempi.comm import _library
+from moempi.comm.control._channel import Channel
+from moempi.comm.transport import _nccl
 from moempi.devices.cuda import _cupy
 
 WORLD = MPI.COMM_WORLD
@@ -33,7 +34,7 @@ def command(capsys, monkeypatch):
     for name in ("MOEMPI_TRANSPORT", "MOEMPI_TIMEOUT"):
         monkeypatch.delenv(name, raising=False)
     # A command that fails must still close its group, or messages are left in flight.
-    monkeypatch.setattr(Context, "abandon", lambda self, reason: pytest.fail(reason))
+    monkeypatch.setattr(Channel, "abandon", lambda it, why: it.life.usable and pytest.fail(why))
 
     def run(*words):
         status = main([str(word) for word in words])
@@ -66,7 +67,7 @@ def emulated_gpus(monkeypatch):
 def emulate_gpus(monkeypatch):
     """Gives each rank an emulated GPU of its own, NCCL and a CUDA-aware MPI."""
     from tests.emulator import nccl
-    from tests.emulator.backend import Emulated
+    from tests.emulator.backend import Emulated, EmulatedArray
 
     gpu = Emulated(private=True)
 
@@ -81,6 +82,8 @@ def emulate_gpus(monkeypatch):
             super().__init__(model, _arrays.Arrays(), local_experts)
 
         def __call__(self, batch):
+            if isinstance(batch.x, np.ndarray) and not isinstance(batch.x, EmulatedArray):
+                return super().__call__(batch)
             batch.x = np.array(gpu.get(batch.x))
             return gpu.put(super().__call__(batch))
 

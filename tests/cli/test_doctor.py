@@ -7,7 +7,8 @@ import pytest
 from mpi4py import MPI
 
 from moempi.cli import _arrays
-from moempi.comm import _direct, _library, _nccl, _shm
+from moempi.comm import _library
+from moempi.comm.transport import _mpi, _nccl, _window
 from moempi.devices.cuda import _cupy
 from tests.backends import Gpu
 from tests.jobs import describe, run_job
@@ -63,7 +64,7 @@ class TestOnTheHost:
 
     def test_little_shared_memory_and_no_cache_only_warn(self, doctor, monkeypatch, tmp_path):
         (tmp_path / "file").touch()
-        monkeypatch.setattr(_shm, "free_bytes", lambda: 1 << 20)
+        monkeypatch.setattr(_window, "free_bytes", lambda: 1 << 20)
         doctor("--device", "cpu")  # The kernels are compiled before their cache moves.
         monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file/cache"))
         data = doctor("--device", "cpu")
@@ -154,7 +155,7 @@ class TestOnEmulatedGpus:
             assert "NCCL_DEBUG" in said(doctor(ok=False), "error", "transport")
 
     def test_a_transport_that_spoils_rows_is_an_error(self, doctor, monkeypatch):
-        move = _direct.CudaMpiTransport.move
+        move = _mpi.CudaMpiTransport.move
 
         def spoil(self, runtime, sends, receives):
             move(self, runtime, sends, receives)
@@ -162,7 +163,7 @@ class TestOnEmulatedGpus:
                 if LAST and rows.shape[1:] == (1024,):
                     runtime.fill(rows.address + rows.nbytes - 1, 1, 1)
 
-        monkeypatch.setattr(_direct.CudaMpiTransport, "move", spoil)
+        monkeypatch.setattr(_mpi.CudaMpiTransport, "move", spoil)
         data = doctor(ok=WORLD.size == 1)
         assert ("cuda-mpi" in usable(data)) == (WORLD.size == 1)
         assert ("are wrong on rank" in said(data, "error", "transport")) == (WORLD.size > 1)
@@ -212,10 +213,10 @@ from moempi.cli._main import main
 from moempi.cli.doctor import _trials
 
 def exchange(group, arrays, real=_trials.exchange):
-    if group._context.requested == "shm":
-        group._context.link.timeout = 0.5
+    if group._state.transports.requested == "shm":
+        group._state.channel.timeout = 0.5
         if group.rank == 1:
-            group._context.link.share(None)
+            group._state.channel.swap(None, 0)
     return real(group, arrays)
 
 _trials.exchange = exchange

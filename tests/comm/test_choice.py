@@ -46,7 +46,7 @@ class TestNcclDoesNotStart:
             warnings.simplefilter("always", RuntimeWarning)
             gather_ranks(backend, group)
             gather_ranks(backend, group)
-            assert group._context.device_transport == (fallback if SIZE > 1 else "mpi")
+            assert group.device_transport == (fallback if SIZE > 1 else "mpi")
         assert [it.category for it in caught] == [RuntimeWarning] * (RANK == 0 and SIZE > 1)
         assert all(re.search(f"to '{fallback}'.*{NO_START}", str(it.message)) for it in caught)
 
@@ -92,7 +92,7 @@ def test_ranks_may_share_a_gpu_if_every_nccl_allows_it(
     monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", setting if LAST else "1")
     with moempi.Group(transport="auto") as group:
         gather_ranks(backend, group)
-        assert group._context.device_transport == ("nccl" if allowed else "mpi")
+        assert group.device_transport == ("nccl" if allowed else "mpi")
     refusal = pytest.raises(RuntimeError, match=r"2\.30 or later and NCCL_MULTI_RANK_GPU_ENABLE=1")
     with contextlib.nullcontext() if allowed else refusal, moempi.Group(transport="nccl") as group:
         gather_ranks(backend, group)
@@ -110,7 +110,7 @@ if MPI.COMM_WORLD.rank == 1:
 
 import moempi
 from moempi.cli._main import main
-from moempi.comm import _nccl
+from moempi.comm.transport import _nccl
 from tests.cli.conftest import emulate_gpus
 
 real = _nccl.load_nccl
@@ -122,7 +122,7 @@ for transport in ("auto", "nccl"):
     with moempi.Group(transport=transport) as group:
         try:
             moempi.all_gather(gpu.put(np.ones(1)), group)
-            outcome = group._context.device_transport
+            outcome = group.device_transport
         except RuntimeError as error:
             outcome = str(error)
         moempi.all_gather(np.ones(1), group)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moempi
-from moempi.comm import _direct, _staged
+from moempi.comm.transport import _mpi, _staged
 from tests import samples
 from tests.ranks import RANK, SIZE, WORLD, everywhere, on, pretend, several_ranks
 from tests.reference import BFLOAT16, assert_same
@@ -96,7 +96,7 @@ def test_dtypes_that_only_numpy_has(backend, group):
 @on("cpu/mpi", "emulated/cuda-mpi", "emulated/mpi")
 def test_blocks_longer_than_a_message_or_the_staging_ring(backend, transport, monkeypatch):
     pretend(monkeypatch)
-    monkeypatch.setattr(_direct, "MESSAGE_BYTES", 100)
+    monkeypatch.setattr(_mpi, "MESSAGE_BYTES", 100)
     monkeypatch.setattr(_staged, "CHUNK_BYTES", 96)
     monkeypatch.setattr(_staged, "RING_SLOTS", 2)
     with moempi.Group(transport=transport) as group:

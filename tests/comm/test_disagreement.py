@@ -7,7 +7,7 @@ import pytest
 
 import moempi
 from moempi.devices.cpu._pool import POOL
-from tests.ranks import RANK, SIZE, WORLD, on, on_every_path, several_ranks
+from tests.ranks import RANK, SIZE, WORLD, everywhere, on, several_ranks
 
 pytestmark = pytest.mark.mpi
 
@@ -85,14 +85,14 @@ FIRST_ARGUMENTS = {
 ROWS = 2 * SIZE
 
 
-@on_every_path
+@everywhere
 def test_a_non_array(calls):
     for name, argument in (FIRST_ARGUMENTS | {"exchange_counts": "local_count"}).items():
         with calls.raises(TypeError, f"^rank {ODD}: {argument} is of type NoneType"):
             calls.call(name, **pick({}, {argument: None}))
 
 
-@on_every_path
+@everywhere
 def test_bad_values(calls):
     wrong_rows = np.ones((ROWS + 1, 4), "f4")
     for name, changes, error, message in [
@@ -126,7 +126,7 @@ def test_bad_values(calls):
 
 
 @several_ranks
-@on_every_path
+@everywhere
 def test_another_dtype_or_width(calls):
     for name, argument in FIRST_ARGUMENTS.items():
         extra = ["grad_out"] if name == "combine_backward" else []
@@ -139,7 +139,7 @@ def test_another_dtype_or_width(calls):
 
 
 @several_ranks
-@on_every_path
+@everywhere
 def test_other_options(calls):
     two = {"topk_idx": np.tile([0, 1], (ROWS, 1)), "topk_weights": np.ones((ROWS, 2), "f4")}
     for name, changes, message in [
@@ -164,7 +164,7 @@ def test_other_options(calls):
             calls.call(name, **pick({}, changes))
 
 
-@on_every_path
+@everywhere
 def test_counts_that_contradict_a_peer(calls):
     # The totals agree, so only a comparison expert by expert shows it.
     shifted = [2, 0] + [1] * (ROWS - 2)
@@ -175,7 +175,7 @@ def test_counts_that_contradict_a_peer(calls):
 
 
 @several_ranks
-@on_every_path
+@everywhere
 def test_another_operation(calls):
     names = [*FIRST_ARGUMENTS, "exchange_counts", "load"]
     for usual, odd in zip(names, names[1:] + names[:1], strict=True):
@@ -196,7 +196,7 @@ def test_a_host_array_among_device_arrays(calls):
 
 
 @several_ranks
-@on_every_path
+@everywhere
 def test_a_handle_from_another_dispatch_or_layer(calls):
     later, foreign = calls.call("dispatch"), Calls(calls.backend, calls.group).batch
     for name in ("combine", "redispatch", "dispatch_backward", "combine_backward"):
@@ -242,7 +242,7 @@ def test_a_bad_layer(calls, odd, message):
         moempi.ExpertParallel(**{"num_experts": 4, "group": calls.group} | pick({}, odd))
 
 
-@on("cpu/shm", "cpu/windows")
+@on("cpu/shm")
 def test_too_many_expert_rows_are_refused_before_they_are_allocated(calls):
     ep = moempi.ExpertParallel(2 * SIZE, calls.group, alignment=2**30)
     with calls.raises(ValueError, "^rank 0: 2,147,483,648 expert rows are above the limit"):
@@ -268,7 +268,7 @@ def allocations_failing(backend, after):
         yield
 
 
-@on("cpu/mpi", "cpu/shm", "cpu/windows", "emulated/mpi", "emulated/cuda-mpi", "emulated/nccl")
+@on("cpu/mpi", "cpu/shm", "emulated/mpi", "emulated/cuda-mpi", "emulated/nccl")
 @pytest.mark.parametrize("name", [*FIRST_ARGUMENTS, "dropping"])
 def test_any_allocation_may_fail(calls, name):
     changes = {"grad_weights": np.ones(ROWS, "f2")} if name == "dispatch_backward" else {}

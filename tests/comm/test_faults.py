@@ -48,18 +48,19 @@ def layer(transport, timeout, emulated=False, tokens=64):
         return ep.combine(batch.x, batch.handle)
     step()
     MPI.COMM_WORLD.Barrier()
-    group._context.link.timeout = timeout
+    group._state.channel.timeout = timeout
     return group, step
 
 def before_moving(action):
-    '''Run an action after this rank's next commit, when the others count on its rows.'''
-    from moempi.comm._call import Call
-    real = Call.commit
-    def commit(*args):
-        real(*args)
-        Call.commit = real
-        action()
-    Call.commit = commit
+    '''Run an action after this rank's next last round, when the others count on its rows.'''
+    from moempi.comm.control._agreement import Agreement
+    real = Agreement._end_round
+    def end_round(call, last):
+        real(call, last)
+        if last:
+            Agreement._end_round = real
+            action()
+    Agreement._end_round = end_round
 """
 
 ROUTES = [
@@ -89,10 +90,11 @@ def check(result, lines, *, succeeds):
     assert (result.returncode == 0) == succeeds, describe(result)
 
 
-def test_a_timeout_names_the_missing_ranks_and_ends_the_group():
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_a_timeout_names_the_missing_ranks_and_ends_the_group(transport):
     result = job(
-        """
-        group, step = layer("auto", 1)
+        f"""
+        group, step = layer({transport!r}, 1)
         if rank not in (2, 5):
             attempt(step)
             attempt(moempi.all_gather, np.ones(1), group)
@@ -115,7 +117,7 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
         group, step = layer("auto", 20)
         time.sleep(rank)
         attempt(step)
-        group._context.link.timeout = 1 if rank == 0 else 20
+        group._state.channel.timeout = 1 if rank == 0 else 20
         attempt(step) if rank == 0 else None
         MPI.COMM_WORLD.Barrier()
         attempt(step) if rank == 1 else None
@@ -127,23 +129,27 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
     check(result, {0: early, 1: late}, succeeds=True)
 
 
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
 @pytest.mark.parametrize("ending", ["timeout", "interrupt"])
-def test_a_rank_that_is_late_for_any_round_of_a_small_batch_raises_too(ending):
+def test_a_rank_that_is_late_for_any_round_raises_too(ending, transport):
     result = job(
         f"""
         import itertools, signal
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for late_for in range(3):
-            group, step = layer("shm", 1 if {ending == "timeout"} and rank == 0 else 30, tokens=1)
-            mailbox, meetings = group._context.mailbox, itertools.count()
-            def meet(common, real=mailbox.meet):
-                if next(meetings) == late_for:
-                    if rank == 2:
-                        MPI.COMM_WORLD.Recv(bytearray(), 0)
-                    elif rank == 0 and {ending == "interrupt"}:
-                        signal.setitimer(signal.ITIMER_REAL, 0.3)
-                return real(common)
-            mailbox.meet = meet
+            seconds = 0.5 if {ending == "timeout"} and rank == 0 else 30
+            group, step = layer({transport!r}, seconds, tokens=1)
+            rounds, count = group._state._rounds, itertools.count()
+            def late(real):
+                def enter(argument):
+                    if next(count) == late_for:
+                        if rank == 2:
+                            MPI.COMM_WORLD.Recv(bytearray(), 0)
+                        elif rank == 0 and {ending == "interrupt"}:
+                            signal.setitimer(signal.ITIMER_REAL, 0.3)
+                    return real(argument)
+                return enter
+            rounds.alltoall, rounds.join_flags = late(rounds.alltoall), late(rounds.join_flags)
             attempt(step)
             if rank == 0:
                 MPI.COMM_WORLD.Send(b"", 2)
@@ -154,7 +160,8 @@ def test_a_rank_that_is_late_for_any_round_of_a_small_batch_raises_too(ending):
     calls = ["dispatch", "dispatch", "combine"]
     if ending == "timeout":
         first = [f"TimeoutError: {call} timed out .* waiting for rank 2[.]" for call in calls]
-        told = [f"TimeoutError: {call} cannot go on, since rank 0 timed out" for call in calls]
+        why = "rank 0 timed out waiting for rank 2"
+        told = [f"TimeoutError: {call} cannot go on, since {why}" for call in calls]
     else:
         first = ["KeyboardInterrupt"] * 3
         told = [f"RuntimeError: {call} cannot go on, since rank 0 left" for call in calls]
@@ -168,7 +175,7 @@ def test_every_other_kind_of_wait_is_bounded_and_the_late_rank_raises_too():
         spare, _ = MPI.COMM_WORLD.Dup(), moempi.ExpertParallel
         if rank == 0:
             for group in groups:
-                group._context.link.timeout = 0.3
+                group._state.channel.timeout = 0.3
             attempt(moempi.partial_send, np.ones(2), 1, 1, 0, groups[0])
             attempt(moempi.partial_recv, np.ones(2), 1, 1, 0, groups[1])
             attempt(moempi.ExpertParallel, 4, groups[2])
@@ -197,8 +204,8 @@ def test_every_other_kind_of_wait_is_bounded_and_the_late_rank_raises_too():
 def test_a_rank_that_hangs_in_mid_exchange_and_the_job_still_ends(transport, emulated):
     result = job(
         f"""
-        from moempi.comm import _ending
-        _ending.EXIT_GRACE = 2
+        from moempi.comm.control import _abort
+        _abort.EXIT_GRACE = 2
         group, step = layer({transport!r}, 1, {emulated})
         if rank == 1:
             before_moving(lambda: time.sleep(600))
@@ -207,8 +214,11 @@ def test_a_rank_that_hangs_in_mid_exchange_and_the_job_still_ends(transport, emu
         """,
         2,
     )
-    # Through shared memory, a dispatch needs nothing more of a rank that has committed.
-    stuck = "combine" if transport == "shm" else "dispatch"
+    if transport == "nccl":  # The dispatch returns, and then either limit may strike first.
+        assert result.returncode != 0
+        assert re.search("stuck for 1 s in dispatch's NCCL transfer with rank 1", result.stderr)
+        return
+    stuck = "dispatch"
     lines = [f"TimeoutError: {stuck} timed out .* for rank 1", "RuntimeError: .* cannot be used"]
     check(result, {0: lines}, succeeds=False)
     assert "an alarm ends this rank" in result.stderr
@@ -223,7 +233,7 @@ def test_a_message_that_comes_after_the_timeout_damages_nothing():
         x = np.full(1 << 20, 7)
         moempi.all_gather(x, group)
         moempi.release_memory()
-        group._context.link.timeout = 1 if rank == 0 else 3
+        group._state.channel.timeout = 1 if rank == 0 else 3
         if rank == 1:
             before_moving(MPI.COMM_WORLD.Barrier)
         attempt(moempi.all_gather, x, group)
@@ -247,25 +257,39 @@ def test_a_message_that_comes_after_the_timeout_damages_nothing():
     )
 
 
-@pytest.mark.parametrize(
-    ("fault", "line"),
-    [
-        ("async_error=2", "RuntimeError: NCCL failed in dispatch on rank .: NCCL_ERROR_SYSTEM"),
-        ("stall=True", "TimeoutError: dispatch timed out"),
-    ],
-)
-def test_nccl_is_aborted_on_an_asynchronous_error_or_a_stall(fault, line):
+@pytest.mark.parametrize("next_call", ["step", "group.close"])
+def test_an_nccl_error_after_a_call_has_returned_raises_at_the_next(next_call):
     result = job(
         f"""
         from tests.emulator import nccl
-        group, step = layer("nccl", 2, True)
-        with nccl.inject({fault}):
-            attempt(step)
+        group, step = layer("nccl", 20, True)
+        x = step()
+        with nccl.inject(async_error=2):
+            attempt(moempi.all_gather, x, group)
+        time.sleep(0.5)
+        attempt({next_call})
         say(nccl.calls["abort"])
         """,
         2,
     )
-    check(result, {0: [line, "1"]}, succeeds=True)
+    line = "RuntimeError: NCCL failed in all_gather on rank .: NCCL_ERROR_SYSTEM"
+    check(result, {0: ["returned", line, "1"]}, succeeds=True)
+
+
+def test_the_watchdog_ends_a_job_whose_nccl_transfer_stalls():
+    result = job(
+        """
+        from tests.emulator import nccl
+        group, step = layer("nccl", 1, True)
+        with nccl.inject(stall=True):
+            attempt(step)
+        time.sleep(600)
+        """,
+        2,
+    )
+    assert "returned" in said(result, 0), describe(result)
+    assert result.returncode != 0
+    assert re.search(r"stuck for 1 s in \w+'s NCCL transfer with rank", result.stderr)
 
 
 @pytest.mark.parametrize(
@@ -273,10 +297,10 @@ def test_nccl_is_aborted_on_an_asynchronous_error_or_a_stall(fault, line):
     [
         (
             """
-            group = moempi.Group(timeout=2)
+            from moempi.comm._state import GroupState
             if rank == 1:
-                group._context.node = lambda: time.sleep(600)
-            moempi.ExpertParallel(2, group)
+                GroupState.discover_nodes = lambda _: time.sleep(600)
+            moempi.Group(timeout=2)
             """,
             "MPI_Comm_split_type",
         ),
@@ -335,7 +359,7 @@ def test_a_rank_that_is_stuck_in_nccl_with_the_gil_ends_with_a_traceback(call):
     result = job(
         f"""
         import ctypes
-        from moempi.comm import _nccl
+        from moempi.comm.transport import _nccl
         from tests.emulator import nccl
         # Signals that are taken must not be the ones that it relies on.
         signal.signal(signal.SIGRTMAX, lambda *_: None)
@@ -358,7 +382,7 @@ def test_a_rank_that_is_stuck_in_nccl_with_the_gil_ends_with_a_traceback(call):
 def test_the_timer_for_a_stuck_rank_ends_with_its_block():
     result = job(
         """
-        from moempi.comm._kill_timer import exit_after
+        from moempi.comm.control._kill_timer import exit_after
         with exit_after(1e300), exit_after(1):
             pass
         time.sleep(1.5)
@@ -430,7 +454,8 @@ def test_a_rank_killed_in_mid_exchange_ends_the_job_and_leaves_no_window(transpo
     result = job(
         f"""
         group, step = layer({transport!r}, 10, {emulated})
-        for part in getattr(group._context._window, "_parts", {{}}).values():
+        shm = group._state.transports.shm
+        for part in shm.rows.parts.values() if shm else ():
             for line in open("/proc/self/maps"):
                 low, high = (int(end, 16) for end in line.split()[0].split("-"))
                 if low <= part.ctypes.data < high:

@@ -7,8 +7,8 @@ import pytest
 from mpi4py import MPI
 
 import moempi
-from moempi.comm._group import context_of
-from moempi.comm._link import Link
+from moempi.comm._group import state_of
+from moempi.comm.control._channel import Channel
 from tests.backends import Cpu
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, WORLD, everywhere, pretend, several_ranks
@@ -43,8 +43,8 @@ def test_settings_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("MOEMPI_TRANSPORT", "mpi")
     monkeypatch.setenv("MOEMPI_TIMEOUT", "77.5")
     with moempi.Group() as group, moempi.Group(transport="shm", timeout=99) as other:
-        assert (group._context.requested, group._context.link.timeout) == ("mpi", 77.5)
-        assert (other._context.requested, other._context.link.timeout) == ("shm", 99)
+        assert (group._state.transports.requested, group._state.channel.timeout) == ("mpi", 77.5)
+        assert (other._state.transports.requested, other._state.channel.timeout) == ("shm", 99)
     if LAST:
         monkeypatch.setenv("MOEMPI_TIMEOUT", "soon")
     with pytest.raises(ValueError, match=f"rank {SIZE - 1}: MOEMPI_TIMEOUT is 'soon'"):
@@ -121,12 +121,12 @@ def test_the_users_own_messages_are_not_disturbed():
 
 @pytest.mark.parametrize("count", [30, pytest.param(5000, marks=pytest.mark.long)])
 def test_groups_and_communicators_exhaust_nothing(count):
-    def links():
+    def channels():
         gc.collect()
-        return sum(type(thing) is Link for thing in gc.get_objects())
+        return sum(type(thing) is Channel for thing in gc.get_objects())
 
     kept = WORLD.Dup()
-    context, before = context_of(kept), links()
+    state, before = state_of(kept), channels()
     for step in range(count):
         with moempi.Group() as group:
             assert ranks_in(group) == ranks_in(kept)
@@ -136,11 +136,11 @@ def test_groups_and_communicators_exhaust_nothing(count):
         while not made.Test():
             ranks_in(MPI.COMM_SELF)
         ranks_in(fleeting)
-        private = context_of(fleeting).link.comm
+        private = state_of(fleeting).channel.comm
         fleeting.Free()
-        assert private == group._context.link.comm == MPI.COMM_NULL
-    assert context_of(kept) is context
-    assert links() <= before + 2
+        assert private == group._state.channel.comm == MPI.COMM_NULL
+    assert state_of(kept) is state
+    assert channels() <= before + 2
     kept.Free()
 
 

@@ -113,7 +113,7 @@ def test_an_error_ends_sendrecv_although_the_peers_second_call_never_comes(backe
             with pytest.raises(ValueError, match="the dtype is"):
                 moempi.partial_recv(np.ones(2), 0, 1, 0, group)
         still_works(backend, group)
-    assert not group._context.offers
+    assert not group._state.channel.offers
 
 
 @several_ranks

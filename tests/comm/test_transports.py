@@ -5,7 +5,10 @@ import pytest
 from mpi4py import MPI
 
 import moempi
-from moempi.comm import _library, _link, _shm, _staged
+from moempi.comm import _library
+from moempi.comm.control import _channel
+from moempi.comm.transport import _shm, _staged, _window
+from moempi.devices._streams import Event
 from moempi.devices.cuda import _cupy
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, make_group, node_ranks, on, pretend, several_ranks
@@ -24,15 +27,15 @@ def gather_ranks(backend, group):
 @pytest.fixture
 def messages(monkeypatch):
     """The peer, address and size of each data message that this rank sends."""
-    seen, real = [], _link.Link.send
+    seen, real = [], _channel.Channel.send
 
-    def send(link, pending, data, peer, tag):
-        if tag == _link.DATA_TAG:
+    def send(channel, requests, data, peer, tag=_channel.DATA_TAG):
+        if tag == _channel.DATA_TAG:
             buffer = MPI.buffer(data)
             seen.append((peer, buffer.address, buffer.nbytes))
-        real(link, pending, data, peer, tag)
+        real(channel, requests, data, peer, tag)
 
-    monkeypatch.setattr(_link.Link, "send", send)
+    monkeypatch.setattr(_channel.Channel, "send", send)
     return seen
 
 
@@ -45,9 +48,9 @@ def messages(monkeypatch):
 def test_auto_takes_the_best_that_every_rank_has(backend, monkeypatch, nccl, cuda_aware, wanted):
     pretend(monkeypatch, nccl=nccl or not LAST, cuda_aware=cuda_aware or not LAST)
     with moempi.Group(transport="auto") as group:
-        assert group._context.device_transport is None
+        assert group.device_transport is None
         gather_ranks(backend, group)
-        assert group._context.device_transport == wanted
+        assert group.device_transport == wanted
 
 
 @several_ranks
@@ -58,7 +61,7 @@ def test_auto_does_not_trust_a_library_that_only_knows_how_it_was_built(backend,
     for asked, wanted in [("auto", "mpi"), ("cuda-mpi", "cuda-mpi")]:
         with moempi.Group(transport=asked) as group:
             gather_ranks(backend, group)
-            assert group._context.device_transport == wanted
+            assert group.device_transport == wanted
 
 
 @emulated
@@ -67,7 +70,7 @@ def test_a_group_of_one_sets_nothing_up(backend, monkeypatch):
     monkeypatch.setattr(backend.runtime, "pinned", None)
     with moempi.Group(MPI.COMM_SELF, transport="auto") as group:
         assert backend.get(moempi.all_gather(backend.put(np.ones(1)), group)).tolist() == [1]
-        assert group._context.device_transport == "mpi"
+        assert group.device_transport == "mpi"
 
 
 @several_ranks
@@ -77,7 +80,7 @@ def test_ranks_that_share_a_gpu_do_not_use_nccl(backend, monkeypatch):
     monkeypatch.setattr(backend.runtime, "identity", lambda: f"card {RANK // 2}")
     with moempi.Group(transport="auto") as group:
         gather_ranks(backend, group)
-        assert group._context.device_transport == "mpi"
+        assert group.device_transport == "mpi"
     message = "rank 0 shares its GPU with rank 1"
     with pytest.raises(RuntimeError, match=message), moempi.Group(transport="nccl") as group:
         gather_ranks(backend, group)
@@ -114,7 +117,7 @@ def test_mpi_would_run_ahead_of_the_stream_without_the_wait(backend, group, monk
         return backend.get(moempi.partial_allgather(x, group, out=out)).tolist()
 
     assert gathered() == list(range(SIZE))
-    monkeypatch.setattr(backend.runtime, "synchronize", lambda: None)
+    monkeypatch.setattr(backend.runtime, "record", Event)
     assert gathered() != list(range(SIZE))
 
 
@@ -159,20 +162,22 @@ def test_the_layer_waits_once_and_launches_few_kernels(backend, transport, group
     counters.reset()
     model.dispatch()
     assert counters.waits == 1 + own_waits
-    assert counters.launches <= 7
+    assert counters.launches <= 8
     counters.reset()
     model.combine()
     assert counters.waits == own_waits
-    assert counters.launches <= 3
+    assert counters.launches <= 4
 
 
 @on("cpu/mpi", "cpu/shm")
 @pytest.mark.parametrize("experts", [8 * SIZE, 64 * SIZE])
-def test_a_token_crosses_once_in_one_message_a_peer(backend, transport, group, experts, messages):
+def test_a_token_crosses_once_in_one_message_a_peer(backend, transport, experts, messages):
     model = Model([20] * SIZE, width=2048, topk=8, experts=experts, capacity=12)
-    model.join(backend, group).dispatch()
+    one_node = len(node_ranks()) == SIZE  # Or each rank is a node, so that none relays.
+    with make_group(transport, None if one_node else range(SIZE)) as group:
+        model.join(backend, group).dispatch()
     owners = np.append(model.owner, -1)[model.kept[model.mine]]
-    far = set(range(SIZE)) - set(node_ranks() if transport == "shm" else [RANK])
+    far = set(range(SIZE)) - set(node_ranks() if transport == "shm" and one_node else [RANK])
     crossing = {peer: (owners == peer).any(axis=1).sum() for peer in far}
     rows = [(peer, nbytes // 4096) for peer, _, nbytes in messages if nbytes >= 4096]
     assert sorted(rows) == sorted((peer, count) for peer, count in crossing.items() if count)
@@ -193,15 +198,15 @@ def test_windows_grow_and_too_little_shared_memory_falls_back(backend, monkeypat
         model.combine()
         return not any(peer in neighbours and nbytes >= 2 * width for peer, _, nbytes in messages)
 
-    with make_group("windows") as group:
+    with make_group("shm") as group:
         assert all(uses_windows(width) for width in (500, 4000, 500))
         if max([RANK, *neighbours]) == RANK:
-            monkeypatch.setattr(_shm, lack, lambda *_: 0)
+            monkeypatch.setattr(_window, lack, lambda *_: 0)
         assert uses_windows(12_000) == (not neighbours)
-        monkeypatch.setattr(_shm, "free_bytes", lambda: 2**40)
-        monkeypatch.setattr(_shm, "_populate", lambda _: True)
+        monkeypatch.setattr(_window, "free_bytes", lambda: 2**40)
+        monkeypatch.setattr(_window, "_populate", lambda _: True)
         assert uses_windows(500)
-        monkeypatch.setattr(_shm, "_RETRY_EVERY", 1)
+        monkeypatch.setattr(_shm, "_REVIEW_EVERY", 1)
         assert uses_windows(12_000)
 
 

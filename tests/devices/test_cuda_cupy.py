@@ -221,6 +221,31 @@ def test_a_call_makes_no_context_on_another_gpu(cupy, driver, monkeypatch, curre
     assert len(driver.named("__call__")) == 3
 
 
+def test_a_thread_keeps_the_context_of_its_default_gpu(driver):
+    """CuPy binds it once, in whatever call comes first, and launches without looking again."""
+    runtime = _cupy.CupyRuntime(0)
+
+    def enter():
+        with runtime.activate():
+            pass
+        return driver.thread.context
+
+    with ThreadPoolExecutor(1) as pool:
+        assert enter() == pool.submit(enter).result() == 1
+
+
+def test_a_loan_ends_with_the_last_view_of_its_array(driver, runtime):
+    address, array = runtime.new_array((4, 2), BFLOAT16, 16)
+    lent, loan = runtime.lend(array)
+    view = lent[1:]
+    assert (lent.data.ptr, lent.shape, lent.data.device_id) == (address, (4, 2), 1)
+    del lent
+    assert loan() is None
+    del view
+    assert loan() is not None
+    assert driver.named("eventRecord") == [(1, {"event": 5, "stream": 101})]
+
+
 def test_events_are_reused(driver, runtime):
     kept = runtime.record()
     assert [runtime.record().handle for _ in range(3)] == [kept.handle + 1] * 3

@@ -1,9 +1,9 @@
-"""Segments, row maps and tickets."""
+"""Segments, row maps and token metadata."""
 
 import numpy as np
 import pytest
 
-from moempi.devices._kernels import Routes, RowLayout
+from moempi.devices._kernels import Routes, RowLayout, metadata_width
 from moempi.devices._limits import MAX_ROWS
 from tests.devices import reference
 from tests.devices.rig import INTEGERS, assert_same, garbage, routing, untouched
@@ -174,54 +174,75 @@ def test_reads_a_garbage_row_map(rig, rng, dtype):
 
 @each_weight
 @each_shape
-def test_writes_and_reads_tickets(rig, rng, real, shape):
-    owner, key = rng.integers(0, 3, 11, np.int32), rng.permutation(11).astype(np.int32)
-    (routes, tally), weights = (
-        reference.route(routing(rng, *shape, 11), 11, owner, 3),
-        rng.random(shape, real),
-    )
-    starts, size = reference.starts_of(tally[11:14]), int(tally[11:14].sum())
-    row_starts = np.empty(11, np.int32)
-    row_starts[key] = reference.starts_of(tally[:11] + 1)
-    words = weights.itemsize // 4
+def test_packs_and_reads_metadata(rig, rng, real, shape):
+    """As rank 2 of 3 sends it, and rank 1 reads all of it."""
+    owner, weights = rng.integers(0, 3, 11, np.int32), rng.random(shape, real)
+    routes, tally = reference.route(routing(rng, *shape, 11), 11, owner, 3)
+    starts, size = reference.starts_of(tally[11:14]).astype(np.int32), int(tally[11:14].sum())
+    index = np.where(routes.rank < 0, -1, starts[routes.rank] + routes.rank_position)
+    mine = np.flatnonzero(owner == 1)
+    local = np.where(owner == 1, np.cumsum(owner == 1) - 1, -1).astype(np.int32)
+    first_rows = np.tile(reference.starts_of(tally[mine] + 1).astype(np.int32), (3, 1))
+    num_rows, words = int(tally[mine].sum()) + len(mine), weights.itemsize // 4
 
-    ticket_map = np.where(routes.rank < 0, -1, starts[routes.rank] + routes.rank_position)
     tokens, turns = np.empty(size, np.int32), np.zeros((size, shape[1], 2 + words), np.int32)
-    rows, row_weights = np.full((size, shape[1]), -1, np.int32), np.zeros(weights.size + 11, real)
-    turns[:, :, 0] = -1
-    for t, j in np.argwhere(ticket_map >= 0):
-        ticket = ticket_map[t, j]
-        tokens[ticket] = t
+    rows, row_weights = np.full((size, shape[1]), -1, np.int32), np.zeros(num_rows, real)
+    labels = np.full(num_rows, -1, np.int32)
+    for t, j in np.argwhere(index >= 0):
+        tokens[index[t, j]] = t
         for k, expert in enumerate(routes.expert[t]):
-            if expert >= 0 and owner[expert] == routes.rank[t, j]:
-                turn, position = routes.turn[t, k], routes.position[t, k]
-                turns[ticket, turn] = key[expert], position, *weights[t, k : k + 1].view(np.int32)
-                rows[ticket, turn] = row_starts[key[expert]] + position
-                row_weights[rows[ticket, turn]] = weights[t, k]
-    tickets = np.column_stack([tokens, turns.reshape(size, shape[1] * (2 + words))])
+            at, position = (index[t, j], routes.turn[t, k]), routes.position[t, k]
+            turns[at] = expert, position, *weights[t, k : k + 1].view(np.int32)
+            if expert in mine:
+                rows[at] = row = first_rows[2, local[expert]] + position
+                row_weights[row], labels[row] = weights[t, k], local[expert]
+    wanted = np.column_stack([tokens, 0 * tokens + 2, turns.reshape(size, shape[1] * (2 + words))])
+    assert wanted.shape[1] == metadata_width(shape[1], weights.dtype)
 
-    given = map(rig.put, (weights, owner, key, starts.astype(np.int32)))
-    written = rig.device.kernels.write_tickets(rig.routes(routes), *given, size)
-    assert_same(rig.get(written[0]), tickets)
-    assert_same(rig.get(written[1]), ticket_map.astype(np.int32))
-    outs = [rig.put(untouched(like.shape, like.dtype)) for like in (tokens, rows, row_weights)]
-    rig.device.kernels.read_tickets(rig.put(tickets), rig.put(row_starts), *outs)
-    for buffer, wanted in zip(outs, (tokens, rows, row_weights), strict=True):
-        assert_same(rig.get(buffer), wanted)
+    kernels, ids = rig.device.kernels, routes.expert.astype(np.int16)
+    outs = [
+        rig.put(untouched(like.shape, like.dtype)) for like in (wanted, index.astype("i4"), ids)
+    ]
+    kernels.pack_metadata(rig.routes(routes), rig.put(weights), 2, rig.put(starts), *outs)
+    for buffer, values in zip(outs, (wanted, index.astype("i4"), ids), strict=True):
+        assert_same(rig.get(buffer), values)
+    results = tokens, rows, row_weights, row_weights, labels
+    outs = [rig.put(untouched(like.shape, like.dtype)) for like in results]
+    padding = rig.segments(first_rows[2], tally[mine]), outs[4]
+    given = map(rig.put, (wanted, local, first_rows))
+    kernels.read_metadata(*given, *outs[:2], tuple(outs[2:4]), padding)
+    for buffer, values in zip(outs, results, strict=True):
+        assert_same(rig.get(buffer), values)
 
 
-def test_keeps_garbage_tickets_in_bounds(rig, rng):
-    routes, weights = rig.routes(garbage_routes(rng, (200, 3), 5)), rig.put(np.ones((200, 3), "f4"))
-    tables = [rig.put(garbage(rng, 5, limit)) for limit in (5, 5, 30)]
-    tickets, ticket_map = map(
-        rig.get, rig.device.kernels.write_tickets(routes, weights, *tables, 30)
-    )
-    assert ((ticket_map >= -1) & (ticket_map < 30)).all()
-    assert ((tickets[:, 0] >= -1) & (tickets[:, 0] < 200)).all()
+def test_relays_metadata(rig):
+    """Source 1 has places 4 to 6 for the node's first rank and 6 to 7 for its second."""
+    metadata = np.array([[8, 1, 70], [9, 1, 71], [3, 0, 72]], np.int32)
+    places = np.array([[-1, 4, 6], [2, 5, 7], [0, -1, -1]], np.int32)
+    table = np.array([[0, 0, 1, 9, 0], [4, 6, 7, 2, 1]], np.int32)
+    outs = rig.put(untouched((4, 3), "i4")), rig.put(untouched((3, 3), "i4"))
+    rig.device.kernels.relay_metadata(*map(rig.put, (metadata, places, table)), *outs)
+    assert rig.get(outs[0]).tolist() == [[2, 0, 72], [0, 1, 70], [0, 1, 70], [1, 1, 71]]
+    assert rig.get(outs[1]).tolist() == [[-1, 2, 1], [-1, 3, -1], [0, -1, -1]]
 
-    tickets = garbage(rng, (200, 10), 5)
-    outs = [rig.put(untouched(*like)) for like in ((200, "i4"), ((200, 3), "i4"), (30, "f4"))]
-    rig.device.kernels.read_tickets(rig.put(tickets), tables[2], *outs)
-    assert_same(rig.get(outs[0]), tickets[:, 0])
-    rows = rig.get(outs[1])
-    assert ((rows >= -1) & (rows < 30)).all()
+
+def test_keeps_garbage_metadata_in_bounds(rig, rng):
+    def blank(*forms):
+        return [rig.put(untouched(*form)) for form in forms]
+
+    def in_range(buffer, limit):
+        return ((rig.get(buffer) >= -1) & (rig.get(buffer) < limit)).all()
+
+    kernels, weights = rig.device.kernels, rig.put(np.ones((200, 3), "f4"))
+    routes, metadata = rig.routes(garbage_routes(rng, (200, 3), 5)), garbage(rng, (200, 11), 5)
+    out, index = blank(((30, 11), "i4"), ((200, 3), "i4"))
+    kernels.pack_metadata(routes, weights, 0, rig.put(garbage(rng, 5, 30)), out, index)
+    assert in_range(index, 30)
+    given = metadata, garbage(rng, (200, 3), 9), garbage(rng, (4, 7), 9)
+    kernels.relay_metadata(*map(rig.put, given), out, index)
+    assert in_range(index, 30)
+    tokens, rows, *both = blank((200, "i4"), ((200, 3), "i4"), (30, "f4"), (30, "f4"))
+    given = metadata, garbage(rng, 5, 3), garbage(rng, (4, 3), 30)
+    kernels.read_metadata(*map(rig.put, given), tokens, rows, tuple(both), None)
+    assert_same(rig.get(tokens), metadata[:, 0])
+    assert in_range(rows, 30)

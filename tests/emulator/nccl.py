@@ -20,6 +20,9 @@ from tests.emulator.memory import block_at
 from tests.emulator.runtime import current_runtime
 
 available = True
+BACKGROUND = True
+"""Whether transfers move while the host does other things, as they must for a peer's sake. Without
+it they move only when their stream is waited for."""
 
 NCCL_INT8 = NCCL_CHAR = 0
 NCCL_UINT8 = 1
@@ -155,7 +158,7 @@ class NcclCommunicator:
         self._matcher = matcher
         self._status = 0
         self._unfinished = 0
-        self._stream = None
+        self._stream = self._runner = None
 
     def size(self):
         return len(self._live().links) + 1
@@ -232,21 +235,30 @@ class NcclCommunicator:
         if self._unfinished and stream is not self._stream:
             raise DeviceFault("the communicator still has work on another stream")
         calls["group"] += 1
-        steps = self._run(transfers, stream.tick())
+        steps = self._run(transfers, stream.tick(), _faults)
         self._stream = stream
         self._unfinished += 1
         stream.submit(lambda: next(steps))
         stream.mark(self._finish)
+        if BACKGROUND and (self._runner is None or not self._runner.is_alive()):
+            self._runner = threading.Thread(target=self._keep_going, daemon=True)
+            self._runner.start()
+
+    def _keep_going(self):
+        while self._matcher:
+            time.sleep(0.002 if self._unfinished else 0.01)
+            if self._unfinished:
+                self._stream.advance(lambda: not self._unfinished)
 
     def _finish(self):
         self._unfinished -= 1
 
-    def _run(self, transfers, moment):
+    def _run(self, transfers, moment, faults):
         """Yields whether the group has ended."""
         started = False
         while matcher := self._matcher:
-            self._status = self._status or _faults.async_error
-            if not self._status and not _faults.stall:
+            self._status = self._status or faults.async_error
+            if not self._status and not faults.stall:
                 if not started:
                     for it in filter(lambda it: it.block, transfers):
                         it.block.use("NCCL", moment, it.address, it.nbytes, writes=not it.sending)

@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import threading
+import weakref
 
 import numpy as np
 
@@ -40,6 +41,11 @@ _current = _Current()
 def current_runtime():
     """The runtime whose ``activate()`` block this thread is in, or None."""
     return _current.runtime
+
+
+class _Borrower:
+    def __init__(self, owner):
+        self.owner, self.block = owner, owner and owner.block
 
 
 @dataclasses.dataclass
@@ -209,6 +215,15 @@ class EmulatedRuntime(Runtime):
             yield
         finally:
             _current.runtime = previous
+
+    def lend(self, array):
+        borrower, stream = _Borrower(array.owner), self.current_stream
+        borrowed = weakref.ref(borrower)
+
+        def loan(kept=array):
+            return None if borrowed() else Event(stream, self.counters)
+
+        return EmulatedArray(self, borrower, array.address, array.shape, array.dtype), loan
 
     def identity(self):
         return self.name or f"emulated:{os.uname().nodename}:{os.getpid()}:{self.index}"

@@ -16,6 +16,11 @@ from tests.emulator.backend import Emulated
 from tests.emulator.core import POISON, DeviceFault
 
 
+@pytest.fixture(autouse=True)
+def _only_when_waited_for(monkeypatch):
+    monkeypatch.setattr(nccl, "BACKGROUND", False)
+
+
 @pytest.fixture
 def real():
     try:

@@ -34,11 +34,15 @@ class Model:
     alignment: int = 1
     placement: list | None = None
     rank_invariant: bool = False
+    node_sums: bool = False
     capacity: int | None = None
     drop: str = "position"
     skew: float = 1.0
     layout: str = "plain"
     seed: int = 0
+    nodes: list | None = None
+    """With ``node_sums``, a name for each rank's node."""
+    started: bool = False
 
     def __post_init__(self):
         self.rng = np.random.default_rng(self.seed)
@@ -56,6 +60,7 @@ class Model:
     def join(self, backend, group):
         """Make the layer, as one rank of ``group``."""
         options = {"alignment": self.alignment, "rank_invariant": self.rank_invariant}
+        options["node_sums"] = self.node_sums
         self.ep = moempi.ExpertParallel(self.experts, group, placement=self.placement, **options)
         return self.use(backend, self.ep, group.rank)
 
@@ -65,6 +70,11 @@ class Model:
         self.local = [e for e, owner in enumerate(self.owner) if owner == rank]
         assert ep.local_experts == self.local
         return self
+
+    def call(self, name, *arguments, **options):
+        if self.started:
+            return getattr(self.ep, f"start_{name}")(*arguments, **options).wait()
+        return getattr(self.ep, name)(*arguments, **options)
 
     def put(self, array):
         return self.backend.put(samples.laid_out(array, self.layout))
@@ -80,7 +90,7 @@ class Model:
         options = {"capacity": self.capacity, "drop": self.drop}
         if scale is not None:
             options["scale"] = self.put(scale[self.mine])
-        self.batch = self.ep.dispatch(*inputs, **options)
+        self.batch = self.call("dispatch", *inputs, **options)
         self.check_batch(self.batch, self.x, scale)
         for array, original in zip(inputs, (self.x, self.ids, self.weights), strict=True):
             assert_same(self.backend.get(array), original[self.mine])
@@ -127,6 +137,13 @@ class Model:
                     term
                 )
             partial = [reference.total(by_rank[rank], width, dtype) for rank in sorted(by_rank)]
+            if self.node_sums:
+                by_node = {}
+                for rank, row in zip(sorted(by_rank), partial, strict=True):
+                    by_node.setdefault(self.nodes.index(self.nodes[rank]), []).append((None, row))
+                partial = [
+                    reference.total(by_node[first], width, dtype) for first in sorted(by_node)
+                ]
             if self.rank_invariant and partial:
                 out[token] = partial[0]
             else:
@@ -135,7 +152,7 @@ class Model:
 
     def combine(self, width=None, dtype=None, weighted=True):
         by_slot, y = self.slot_values(self.width if width is None else width, dtype or self.dtype)
-        out = self.ep.combine(self.put(y), self.batch.handle, weighted=weighted)
+        out = self.call("combine", self.put(y), self.batch.handle, weighted=weighted)
         assert_same(self.backend.get(out), self.sums(by_slot, weighted))
 
     def dispatch_backward(self):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests import samples
 from tests.parallel.model import Model
-from tests.ranks import SIZE, on_every_path
+from tests.ranks import SIZE, everywhere
 from tests.reference import SUMMABLE
 
 pytestmark = pytest.mark.mpi
@@ -30,11 +30,12 @@ def models(draw, dtypes):
         drop=draw(st.sampled_from(["position", "weight"])),
         skew=draw(st.sampled_from([0, 1, 10])),
         layout=draw(st.sampled_from(samples.LAYOUTS)),
+        started=draw(st.booleans()),
         seed=draw(st.integers(0, 999)),
     )
 
 
-@on_every_path
+@everywhere
 @given(data=st.data())
 def test_random_layers_match_the_reference(backend, group, data):
     swapped = [np.dtype(">f2"), np.dtype(">f8")] if backend.name == "cpu" else []

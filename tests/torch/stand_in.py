@@ -21,6 +21,9 @@ class Runtime(EmulatedRuntime):
     inspect = TorchRuntime.inspect
     resized = TorchRuntime.resized
 
+    def lend(self, tensor):
+        return tensor, lambda kept=tensor: None
+
     def new_array(self, shape, dtype, nbytes):
         address, owner = self.allocate(nbytes)
         tensor = owner.new_empty(0, dtype=TORCH_DTYPES[dtype])

@@ -1,6 +1,7 @@
 """``moempi bench``: check each call's result, then time it against a plain copy."""
 
 import argparse
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +60,7 @@ FAMILIES: dict[str, dict[str, Builder]] = {
     },
 }
 ROWS = {name: build for family in FAMILIES.values() for name, build in family.items()}
-_GROUPS = {**FAMILIES, "host": _host.CALLS}
+_GROUPS: dict[str, Iterable[str]] = {**FAMILIES, "host": _host.CALLS}
 """What ``--rows`` takes besides a row's name. The host's rows run only when asked for."""
 
 _NOTES = {

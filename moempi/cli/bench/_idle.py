@@ -101,6 +101,9 @@ class IdleRuntime(Idle):
     def use_stream(self, stream: Any) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def lend(self, array: Array) -> tuple[Array, None]:
+        return array, None
+
     def activate(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
 

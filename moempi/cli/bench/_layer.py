@@ -1,6 +1,7 @@
 """The rows for ``ExpertParallel``. The experts return their rows as they came."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._workload import PRESETS
 from moempi.comm._library import load_mpi
 from moempi.devices._dtypes import BFLOAT16, HostArray, wide_float
+from moempi.devices._kernels import metadata_width
 from moempi.parallel._batch import Batch
 
 ONE_TOKEN = PRESETS["decode"]._replace(tokens=1)
@@ -47,8 +49,8 @@ def combine(p: Problem, group: moempi.Group) -> Case:
     return _case(p, lambda: ep.combine(batch.x, batch.handle), lambda it: _check_sums(p, it))
 
 
-def round_trip(p: Problem, group: moempi.Group) -> Case:
-    ep = moempi.ExpertParallel(p.workload.experts, group)
+def round_trip(p: Problem, group: moempi.Group, package: ModuleType = moempi) -> Case:
+    ep = package.ExpertParallel(p.workload.experts, group)
 
     def run() -> tuple[Batch, Any]:
         batch = ep.dispatch(p.x, p.ids, p.weights)
@@ -74,8 +76,8 @@ def dispatch_fp8(p: Problem, group: moempi.Group) -> Case:
     ep = moempi.ExpertParallel(p.workload.experts, group)
     q, scale = moempi.quantize_fp8(p.x)
     row_bytes = (q.nbytes + scale.nbytes) // len(q)
-    # Both formats send a token's index, and an id, a position and a weight for each slot.
-    routing_bytes = 4 * (1 + 3 * p.workload.topk)
+    # Both formats send the same metadata.
+    routing_bytes = 4 * metadata_width(p.workload.topk, p.host_weights.dtype)
     fraction = (row_bytes + routing_bytes) / (p.workload.width * BFLOAT16.itemsize + routing_bytes)
     codes, scales = (
         moempi.all_gather(p.rig.arrays.get(array), p.rig.group)

@@ -18,7 +18,7 @@ from moempi.cli._job import CommandError, open_group, report, together
 from moempi.cli._resources import check_memory
 from moempi.cli.bench._clock import GpuClock, HostClock, Task
 from moempi.cli.bench._workload import Workload
-from moempi.comm._group import context_of
+from moempi.comm._group import state_of
 from moempi.comm._library import library_name
 from moempi.devices._dtypes import HostArray
 from moempi.devices.cpu._threads import thread_count
@@ -59,9 +59,8 @@ class Rig:
         self.on_host = self.arrays.xp is np
         self.clock = HostClock() if self.on_host else GpuClock(self.arrays.xp)
         moempi.all_gather(self.arrays.put(np.zeros(1)), group)  # Settles the transport.
-        context = context_of(group)
-        self.transport = context.requested
-        self.one_node = len(context.node().ranks) == self.size
+        self.transport = state_of(group).transports.requested
+        self.one_node = len(state_of(group).topology.nodes) == 1
 
     def gather(self, value: Any) -> HostArray:
         """Every rank's number or array, along a new first axis."""

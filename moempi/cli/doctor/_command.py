@@ -5,7 +5,7 @@ import json
 import sys
 
 from moempi.cli._arrays import DEVICES, Arrays, choose_arrays
-from moempi.cli._job import CommandError, linger, open_group, share, speaks, start_mpi
+from moempi.cli._job import CommandError, agree, linger, open_group, share, speaks, start_mpi
 from moempi.cli._text import positive_number
 from moempi.cli.doctor._facts import Rank, describe_gpu, look_around, one_line
 from moempi.cli.doctor._findings import Finding, examine
@@ -13,8 +13,8 @@ from moempi.cli.doctor._last_words import last_words
 from moempi.cli.doctor._report import Report
 from moempi.cli.doctor._trials import Trials
 from moempi.comm import _library
-from moempi.comm._group import TRANSPORTS, Group, context_of
-from moempi.comm._verdict import is_shared
+from moempi.comm._group import TRANSPORTS, Group, state_of
+from moempi.comm.control._diagnosis import is_shared
 from moempi.devices.cpu._threads import thread_count
 
 _LAUNCHER_REMEDY = (
@@ -57,13 +57,12 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _examine_job(group: Group, me: Rank, device: str, timeout: float) -> Report:
-    from moempi.comm import _shm
+    from moempi.comm.transport import _window
 
-    with context_of(group).call("doctor") as call:
-        call.agree(terms={"--device option": device}, last=True)
-        node = call.context.node()
-    me["rank"], me["node"], me["threads"] = group.rank, node.ranks[0], thread_count()
-    free = _shm.free_bytes()
+    agree(group, "doctor", {"--device option": device})
+    local = state_of(group).topology.local
+    me["rank"], me["node"], me["threads"] = group.rank, local[0], thread_count()
+    free = _window.free_bytes()
     me["shm_free"] = None if free == sys.maxsize else free
     arrays = _take_gpu(group, me, device)
 
@@ -82,7 +81,7 @@ def _take_gpu(group: Group, me: Rank, device: str) -> Arrays | None:
         if arrays.name == "gpu":
             me["gpu"] = describe_gpu(arrays)
     except Exception as error:
-        if context_of(group).link.failure and not is_shared(error):
+        if not state_of(group).life.usable and not is_shared(error):
             raise
         me["no_gpu"] = (
             f"the GPU cannot be used ({one_line(error)}); see in nvidia-smi whether it is full, or "

@@ -13,7 +13,7 @@ import numpy as np
 from moempi.cli._arrays import Arrays
 from moempi.cli._text import version_of
 from moempi.comm import _group
-from moempi.comm._transport import runtime_of
+from moempi.comm.transport._choice import runtime_of
 from moempi.devices import cpu
 from moempi.devices._lookup import device_of
 from moempi.devices.cpu._threads import allowed_cores, thread_count
@@ -93,8 +93,8 @@ def look_around() -> Rank:
 
 def describe_gpu(arrays: Arrays) -> Gpu:
     """The GPU behind ``arrays``. Raises if it cannot be used after all."""
-    from moempi.comm import _nccl
-    from moempi.comm._choice import local_facts
+    from moempi.comm.transport import _nccl
+    from moempi.comm.transport._choice import local_facts
 
     runtime = runtime_of(device_of(x=arrays.put(np.zeros(1, np.float32))))
     facts, version = local_facts(runtime, "auto"), None

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from moempi.cli._resources import size_text
 from moempi.cli._text import counted, runs
 from moempi.cli.doctor._facts import SETTINGS, Rank
-from moempi.comm._verdict import name_ranks
+from moempi.comm.control._diagnosis import name_ranks
 
 SHM_A_RANK = 128 << 20
 """Room for the windows of a batch of a few thousand tokens, beside the MPI library's own."""

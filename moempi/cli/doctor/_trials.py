@@ -11,8 +11,8 @@ from moempi.cli._job import share
 from moempi.cli.doctor._facts import Rank, one_line
 from moempi.cli.doctor._findings import Finding, nodes
 from moempi.cli.doctor._last_words import last_words
-from moempi.comm._allgather import all_gather
 from moempi.comm._group import Group
+from moempi.comm.collectives._allgather import all_gather
 from moempi.devices._dtypes import HostArray
 from moempi.parallel._layer import ExpertParallel
 
@@ -77,7 +77,7 @@ class Trials:
         return Choice("mpi", f"MOEMPI_TRANSPORT is {self._requested}")
 
     def _try_gpu(self, ranks: Sequence[Rank], gpu: Arrays | None) -> Choice:
-        from moempi.comm._choice import candidates, obstacle
+        from moempi.comm.transport._choice import candidates, obstacle
 
         if gpu is None:
             for name in NAMES[2:]:

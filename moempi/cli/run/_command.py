@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from moempi.cli._arrays import DEVICES, choose_arrays, transport_used
-from moempi.cli._job import CommandError, open_group, share, together
+from moempi.cli._job import CommandError, agree, open_group, share, together
 from moempi.cli._pictures import check_plot
 from moempi.cli._resources import limit_blas_threads
 from moempi.cli._text import positive_number, whole_number
@@ -14,13 +14,12 @@ from moempi.cli.run._model import MAX_WIDTH
 from moempi.cli.run._plot import save_plot
 from moempi.cli.run._problem import Problem, make_problem
 from moempi.cli.run._report import render, summarise
-from moempi.comm._group import TRANSPORTS, Group, context_of
+from moempi.comm._group import TRANSPORTS, Group, state_of
 from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS
 from moempi.parallel._balance import balance_experts
 from moempi.parallel._inputs import DROP_POLICIES
 
 _MOST_STEPS = 200
-"""So that a rank's times fit one message."""
 _LOCAL_OPTIONS = ("execute", "routing", "keys", "plot", "json")
 
 
@@ -76,7 +75,7 @@ def execute(args: argparse.Namespace) -> int:
         outcomes = [Outcome(*it) for it in share(group, layer.run(args.steps))]
         summary = summarise(problem, owner, outcomes) | {
             "ranks": group.size,
-            "nodes": len(set(share(group, context_of(group).node().ranks[0]))),
+            "nodes": len(state_of(group).topology.nodes),
             "device": arrays.name,
             "device_description": ", ".join(dict.fromkeys(share(group, arrays.description))),
             "transport": transport_used(group, arrays, layer.x.nbytes),
@@ -97,11 +96,10 @@ def _prepare(args: argparse.Namespace, group: Group) -> Problem:
         if args.plot and group.rank == 0:
             check_plot(args.plot)
         problem = make_problem(args, group.size)
-    terms = {
+    values = {
         f"--{name.replace('_', '-')} option": value
         for name, value in vars(args).items()
         if name not in _LOCAL_OPTIONS
     }
-    with context_of(group).call("run") as call:
-        call.agree(terms=terms | {"routing's checksum": problem.fingerprint()}, last=True)
+    agree(group, "run", values | {"routing's checksum": problem.fingerprint()})
     return problem

@@ -14,7 +14,7 @@ from moempi.cli._routing import Routing, load_routing
 from moempi.cli.run._model import Model
 from moempi.devices._dtypes import HostArray, wide_float
 from moempi.devices._limits import MAX_ROWS
-from moempi.parallel._placement import as_owners
+from moempi.parallel._expert_map import as_owners
 
 _BYTES_A_SLOT = 48
 

@@ -66,8 +66,8 @@ class CpuArrays(Arrays[HostArray]):
             return buffer
         return buffer.byteswap(inplace=True).view(buffer.dtype.newbyteorder())
 
-    def upload(self, values: HostArray) -> HostArray:
-        return values
+    def upload(self, values: HostArray, *, result: bool = False) -> HostArray:
+        return self.duplicate(values) if result else values
 
     def download(self, buffer: HostArray) -> HostArray:
         return buffer

@@ -7,11 +7,10 @@ from moempi.devices.cpu import (
     _fp8,
     _gate,
     _maps,
-    _notes,
+    _metadata,
     _reduce,
     _scatter,
     _slots,
-    _tickets,
     _unpermute,
 )
 
@@ -30,11 +29,9 @@ class CpuKernels(Kernels[HostArray]):
     map_rows = _maps.map_rows
     number_rows = _maps.number_rows
     place_slots = _maps.place_slots
-    write_tickets = _tickets.write_tickets
-    read_tickets = _tickets.read_tickets
-    write_note = _notes.write_note
-    count_notes = _notes.count_notes
-    read_notes = _notes.read_notes
+    pack_metadata = _metadata.pack_metadata
+    relay_metadata = _metadata.relay_metadata
+    read_metadata = _metadata.read_metadata
     scatter_rows = _scatter.scatter_rows
     gather_rows = _scatter.gather_rows
     publish_rows = _scatter.publish_rows

@@ -133,6 +133,10 @@ def _number(starts: HostArray, lengths: HostArray, first: HostArray, out: HostAr
             out[row] = first[run] + row - start if len(first) else run
 
 
+def label_rows(segments: Segments[HostArray], out: HostArray) -> None:
+    _number(*segments, _NO_TABLE, out)
+
+
 def number_rows(
     kernels: Kernels[HostArray],
     segments: Segments[HostArray],

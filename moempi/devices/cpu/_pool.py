@@ -1,4 +1,7 @@
-"""Recycle large host buffers: faulting fresh pages in costs as much as filling them."""
+"""Recycle large host buffers: faulting fresh pages in costs as much as filling them.
+
+No Python code runs when a buffer dies, since Ctrl-C would be swallowed there.
+"""
 
 import contextlib
 import math
@@ -7,6 +10,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -22,24 +26,28 @@ _MOST_BLOCKS = 64
 
 
 class Pool:
-    """Blocks whose last view is gone, up to ``limit`` bytes of them."""
+    """Keeps up to ``limit`` bytes of blocks, to use each again once its last view is gone."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._idle: list[mmap.mmap] = []
         self._leased: dict[int, tuple[object, mmap.mmap]] = {}
-        self._returned: deque[mmap.mmap] = deque()
+        """By the ``id`` of the weak reference to its array, that reference and the block."""
+        self._returned: deque[Any] = deque()
         self._lock = threading.Lock()
 
     def empty(self, shape: Shape, dtype: DType) -> HostArray:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < SMALLEST:
             return np.empty(shape, dtype)
-        block = self._reuse(nbytes) or self._map(nbytes)
-        # NumPy makes every later view keep this array alive, since its base is no array.
-        lease: HostArray = np.ndarray(shape, dtype, block)
-        watch = weakref.ref(lease, self._take_back)
-        self._leased[id(watch)] = watch, block
+        with self._lock:
+            self._shelve()
+            block = self._reuse(nbytes) or self._map(nbytes)
+            # NumPy makes every later view keep this array alive, since its base is no array.
+            lease: HostArray = np.ndarray(shape, dtype, block)
+            if len(block) <= self.limit:
+                watch = weakref.ref(lease, self._returned.append)
+                self._leased[id(watch)] = watch, block
         return lease
 
     def idle_bytes(self) -> int:
@@ -49,58 +57,56 @@ class Pool:
 
     def release(self) -> None:
         with self._lock:
-            self._returned.clear()
+            self._shelve()
             self._idle.clear()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def _reuse(self, nbytes: int) -> mmap.mmap | None:
-        with self._lock:
-            self._shelve()
-            best, most = None, nbytes * _SLACK
-            for block in self._idle:
-                if nbytes <= len(block) <= most:
-                    best, most = block, len(block)
-            if best is not None:
-                self._idle.remove(best)
-                return best
-            # The new block replaces one that it outgrew, so changing sizes do not pile blocks up.
-            outgrown = [block for block in self._idle if nbytes // 2 <= len(block) < nbytes]
-            if outgrown:
-                self._idle.remove(max(outgrown, key=len))
-            return None
+        best, most = None, nbytes * _SLACK
+        for block in self._idle:
+            if nbytes <= len(block) <= most:
+                best, most = block, len(block)
+        if best is not None:
+            self._idle.remove(best)
+            return best
+        # The new block replaces one that it outgrew, so changing sizes do not pile blocks up.
+        outgrown = [block for block in self._idle if nbytes // 2 <= len(block) < nbytes]
+        if outgrown:
+            self._idle.remove(max(outgrown, key=len))
+        return None
 
     def _map(self, nbytes: int) -> mmap.mmap:
         step = max(mmap.PAGESIZE, 1 << nbytes.bit_length() - 4)
         size = -(-nbytes // step) * step
+        if size <= self.limit:
+            self._make_room(size)
         for _ in range(2):
             try:
                 block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             except (OSError, OverflowError):
-                self.release()
+                self._idle.clear()
             else:
                 with contextlib.suppress(AttributeError, OSError):
                     block.madvise(mmap.MADV_HUGEPAGE)
                 return block
         raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory")
 
-    def _take_back(self, watch: object) -> None:
-        # The garbage collector may call this while this very thread holds the lock.
-        self._returned.append(self._leased.pop(id(watch))[1])
-        if self._lock.acquire(blocking=False):
-            try:
-                self._shelve()
-            finally:
-                self._lock.release()
+    def _make_room(self, size: int) -> None:
+        """Forget the oldest blocks. One that is in use is then freed with its array."""
+        size += sum(map(len, self._idle)) + sum(len(it) for _, it in self._leased.values())
+        while size > self.limit and self._idle:
+            size -= len(self._idle.pop(0))
+        while size > self.limit:
+            size -= len(self._leased.pop(next(iter(self._leased)))[1])
 
     def _shelve(self) -> None:
         while self._returned:
-            block = self._returned.popleft()
-            if len(block) <= self.limit:
-                self._idle.append(block)
-            while len(self._idle) > _MOST_BLOCKS or sum(map(len, self._idle)) > self.limit:
-                del self._idle[0]
+            watch = self._returned.popleft()
+            if id(watch) in self._leased:
+                self._idle.append(self._leased.pop(id(watch))[1])
+        del self._idle[:-_MOST_BLOCKS]
 
 
 def _default_limit() -> int:

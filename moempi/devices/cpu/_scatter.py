@@ -114,7 +114,7 @@ def _publish(
     start: int,
     stop: int,
     source: HostArray,
-    tickets: HostArray,
+    index: HostArray,
     first: int,
     last: int,
     out: HostArray,
@@ -122,8 +122,8 @@ def _publish(
 ) -> None:
     for token in range(start, stop):
         wanted = False
-        for k in range(tickets.shape[1]):
-            wanted |= first <= tickets[token, k] < last
+        for k in range(index.shape[1]):
+            wanted |= first <= index[token, k] < last
         if wanted:
             _copy_row(out, token, source, token, stream, token + 1)
     finish_streaming()
@@ -132,15 +132,14 @@ def _publish(
 def publish_rows(
     kernels: Kernels[HostArray],
     source: HostArray,
-    tickets: HostArray,
+    index: HostArray,
     wanted: slice,
     out: HostArray,
 ) -> None:
-    """Copy each token that has a ticket index within ``wanted`` to the same row of ``out``."""
     out = out.view(UINT8)
     stream = out.size >= STREAM_BYTES
     source = source.view(UINT8)
-    split(_publish, len(out), out.size, source, tickets, wanted.start, wanted.stop, out, stream)
+    split(_publish, len(out), out.size, source, index, wanted.start, wanted.stop, out, stream)
 
 
 def _copy_pieces(start: int, stop: int, source: HostArray, out: HostArray) -> None:

@@ -1,19 +1,22 @@
 """Split a kernel's work over this rank's share of the cores.
 
-The pool is the standard library's, not Numba's: its idle threads sleep instead of spinning against
-other ranks, and it may be used from several threads at once.
+The threads are not Numba's: when idle they sleep instead of spinning against other ranks, and
+several callers may use them at once. Nor are they ``concurrent.futures``', whose locks are taken in
+Python code, where Ctrl-C can leave them held.
 """
 
+import _thread
 import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import re
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 BYTES_PER_THREAD = 1 << 20
@@ -87,22 +90,29 @@ def _container_quota() -> int | None:
     return None
 
 
-@functools.lru_cache(maxsize=1)
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, thread_name_prefix="moempi")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
-
-
 _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
 
 
-def _help(cores: set[int], work: Callable[..., None], *args: Any) -> None:
-    # Linux tends to wake a thread on its waker's core, and to leave it there for milliseconds.
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setaffinity(0, cores)
-    work(*args)
+class _Helpers:
+    """Threads that each run the next function in a queue, for as long as the process lives."""
+
+    def __init__(self) -> None:
+        self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._count = 0
+
+    def start(self, count: int) -> None:
+        with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts none.
+            while self._count < count:
+                _thread.start_new_thread(self._serve, ())
+                self._count += 1
+
+    def _serve(self) -> None:
+        while True:
+            self.tasks.get()()
+
+
+_helpers = functools.cache(_Helpers)
+os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
 def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> None:
@@ -117,25 +127,39 @@ def split(kernel: Callable[..., Any], count: int, nbytes: int, *args: Any) -> No
     pieces = min(count, worth, share * each)
     spans = deque(itertools.pairwise(count * piece // pieces for piece in range(pieces + 1)))
 
+    job: list[Any] = [kernel, args]
+    errors: list[BaseException] = []
+    elsewhere = allowed_cores() - {_current_core()}
+
     def work(take: Callable[[], tuple[int, int]]) -> None:
         while True:
             try:
                 start, stop = take()
             except IndexError:
                 return
-            kernel(start, stop, *args)
+            job[0](start, stop, *job[1])
 
-    futures: list[Future[None]] = []
-    elsewhere = allowed_cores() - {_current_core()}
+    def help_out(busy: threading.Lock) -> None:
+        # Linux tends to wake a thread on its waker's core, and to leave it there for milliseconds.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setaffinity(0, elsewhere)
+        with busy:
+            try:
+                work(spans.pop)
+            except BaseException as error:
+                errors.append(error)
+
+    helpers, locks = _helpers(), [threading.Lock() for _ in range(min(share, pieces) - 1)]
     try:
-        with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no work.
-            for _ in range(min(share, pieces) - 1):
-                futures.append(_pool(share - 1).submit(_help, elsewhere, work, spans.pop))
+        helpers.start(len(locks))
+        for busy in locks:
+            helpers.tasks.put(functools.partial(help_out, busy))
         work(spans.popleft)
     finally:
         spans.clear()
-        futures = [future for future in futures if not future.cancel()]
-        for future in futures:
-            future.exception()
-    for future in futures:
-        future.result()
+        for busy in locks:
+            with busy:  # A helper that comes later finds nothing to do.
+                pass
+        job.clear()  # Nor does it keep the arrays from being recycled.
+    if errors:
+        raise errors[0]

@@ -27,6 +27,7 @@ MAX_AXES = 64
 _MAX_BYTES = 2**62
 _LAYOUT = np.dtype([("extents", np.int64, MAX_AXES), ("strides", np.int64, MAX_AXES)])
 _COPY_STRIDED = declare("arrays.cu", "copy_strided")
+_CONVERT_IDS = declare("arrays.cu", "convert_ids")
 _CONVERT = declare_formats("arrays.cu", "convert")
 
 
@@ -83,8 +84,8 @@ class CudaArrays(Arrays[DeviceArray]):
         array = buffer.owner
         return array if array.shape == buffer.shape else self._runtime.resized(array, buffer.shape)
 
-    def upload(self, values: HostArray) -> DeviceArray:
-        buffer = self.empty(values.shape, values.dtype)
+    def upload(self, values: HostArray, *, result: bool = False) -> DeviceArray:
+        buffer = (self.result if result else self.empty)(values.shape, values.dtype)
         if values.nbytes:
             staging = self.streams.pin(values)
             self._runtime.copy(buffer.address, staging.ctypes.data, values.nbytes)
@@ -106,8 +107,11 @@ class CudaArrays(Arrays[DeviceArray]):
 
     def convert(self, source: DeviceArray, out: DeviceArray) -> None:
         size = source.size
-        arguments = (source, size, out, float_words(out.dtype))
-        self.launch(_CONVERT[source.dtype], blocks_for(size), BLOCK, *arguments)
+        if source.dtype.kind == "i":
+            variant, width = _CONVERT_IDS, out.dtype.itemsize
+        else:
+            variant, width = _CONVERT[source.dtype], float_words(out.dtype)
+        self.launch(variant, blocks_for(size), BLOCK, source, size, out, width)
 
     def fill(self, buffer: DeviceArray, value: int) -> None:
         """Set every element to 0, or every integer to -1."""

@@ -31,6 +31,8 @@ class DeviceArray:
 
     def __getitem__(self, rows: slice) -> "DeviceArray":
         start, stop, _ = rows.indices(self.shape[0])
+        if stop - start == self.shape[0]:
+            return self
         rest = self.shape[1:]
         address = self.address + start * math.prod(rest) * self.dtype.itemsize
         return DeviceArray(address, (max(stop - start, 0), *rest), self.dtype, self.owner)

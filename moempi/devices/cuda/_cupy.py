@@ -4,6 +4,7 @@ import contextlib
 import functools
 import socket
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
@@ -14,7 +15,7 @@ from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._device import Device
 from moempi.devices._dtypes import UINT8, DType, HostArray
 from moempi.devices._out_of_memory import out_of_memory
-from moempi.devices._streams import Event
+from moempi.devices._streams import Event, Loan
 from moempi.devices.cuda._device import CudaDevice
 from moempi.devices.cuda._nvrtc import cached_kernel, choose_target
 from moempi.devices.cuda._runtime import Description, Dim, Kernel, Runtime, Value
@@ -46,7 +47,7 @@ class _Event(Event):
     Handles are reused and never destroyed, which would need their GPU to be current.
     """
 
-    __slots__ = ("_runtime", "handle")
+    __slots__ = ("__weakref__", "_runtime", "handle")
 
     def __init__(self, runtime: "CupyRuntime", handle: int) -> None:
         self._runtime, self.handle = runtime, handle
@@ -62,8 +63,15 @@ class _Event(Event):
     def synchronize(self) -> None:
         self._runtime._call(self._runtime._api.eventSynchronize, self.handle)
 
-    def __del__(self) -> None:
-        self._runtime._idle_events.append(self.handle)
+
+class _Lease(weakref.ref[_Event]):
+    """Returns a handle when its event dies, with no Python code in which Ctrl-C would be lost."""
+
+    handle: int
+
+
+class _Borrower:
+    """Lives as long as any view of a lent array."""
 
 
 class CupyRuntime(Runtime):
@@ -78,7 +86,8 @@ class CupyRuntime(Runtime):
         self._cupy = cupy
         self._api = cupy.cuda.runtime
         self._held_for_good: list[object] = []
-        self._idle_events: list[int] = []
+        self._leases: dict[int, _Lease] = {}
+        self._idle_events: list[Any] = []
 
     def inspect(self, array: Array) -> Form:
         return array.shape, array.dtype
@@ -139,12 +148,18 @@ class CupyRuntime(Runtime):
         self._call(self._api.memsetAsync, out, byte, nbytes, self.stream())
 
     def record(self) -> Event:
+        return self._record(self.stream())
+
+    def _record(self, stream: int) -> Event:
         try:
-            handle = self._idle_events.pop()
+            handle = self._idle_events.pop().handle
         except IndexError:
             handle = self._call(self._api.eventCreateWithFlags, self._api.eventDisableTiming)
-        self._call(self._api.eventRecord, handle, self.stream())
-        return _Event(self, handle)
+        event = _Event(self, handle)
+        lease = _Lease(event, self._idle_events.append)
+        lease.handle, self._leases[handle] = handle, lease
+        self._call(self._api.eventRecord, handle, stream)
+        return event
 
     def wait(self, event: Event) -> None:
         self._call(self._api.streamWaitEvent, self.stream(), cast(_Event, event).handle)
@@ -163,12 +178,27 @@ class CupyRuntime(Runtime):
         with self.activate(), stream:
             yield
 
+    def lend(self, array: Array) -> tuple[Array, Loan | None]:
+        # CuPy has no ``record_stream``, so the borrower gets an alias whose end can be seen.
+        cuda, borrower = self._cupy.cuda, _Borrower()
+        borrowed, stream = weakref.ref(borrower), cuda.get_current_stream(self.index)
+        borrower.__dict__["array"] = array
+        memory = cuda.UnownedMemory(array.data.ptr, array.nbytes, borrower, self.index)
+
+        def loan(kept: Array = array) -> Event | None:
+            return None if borrowed() else self._record(stream.ptr)
+
+        return self._cupy.ndarray(array.shape, array.dtype, cuda.MemoryPointer(memory, 0)), loan
+
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         # Going back with cudaSetDevice would make a context on a GPU that was current only by
         # default. The runtime follows the driver's current context, which may be none.
         driver = self._cupy.cuda.driver
         context, previous = self._context, driver.ctxGetCurrent()
+        if not previous and self._api.getDevice() == self.index:
+            # It stays: CuPy binds a thread's context once, and would not notice it gone.
+            driver.ctxSetCurrent(previous := context)
         if previous == context:
             yield
             return
@@ -234,6 +264,15 @@ def visible_gpus() -> int:
         return int(cupy.cuda.runtime.getDeviceCount())
     except Exception:  # A broken installation or driver can raise nearly anything.
         return 0
+
+
+def nvtx_range() -> Callable[[str], contextlib.AbstractContextManager[object]] | None:
+    """What makes an NVTX range of a name, or None without CuPy. It needs no GPU."""
+    try:
+        from cupyx.profiler import time_range
+    except ImportError:
+        return None
+    return cast(Callable[[str], contextlib.AbstractContextManager[object]], time_range)
 
 
 def make_current(index: int) -> None:

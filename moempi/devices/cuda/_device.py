@@ -3,7 +3,7 @@
 import weakref
 
 from moempi.devices._device import Device
-from moempi.devices.cuda import _fp8, _gate, _maps, _rows, _slots, _sort
+from moempi.devices.cuda import _fp8, _gate, _maps, _metadata, _rows, _slots, _sort
 from moempi.devices.cuda._arrays import CudaArrays
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._runtime import Runtime
@@ -23,8 +23,9 @@ class CudaKernels(KernelBase):
     map_rows = _maps.map_rows
     number_rows = _maps.number_rows
     place_slots = _maps.place_slots
-    write_tickets = _maps.write_tickets
-    read_tickets = _maps.read_tickets
+    pack_metadata = _metadata.pack_metadata
+    relay_metadata = _metadata.relay_metadata
+    read_metadata = _metadata.read_metadata
     scatter_rows = _rows.scatter_rows
     gather_rows = _rows.gather_rows
     reduce_rows = _rows.reduce_rows

@@ -1,4 +1,4 @@
-"""Launch the kernels that turn routes into row maps and tickets."""
+"""Launch the kernels that turn routes into row maps."""
 
 from moempi.devices._dtypes import INT32
 from moempi.devices._kernels import Routes, RowLayout, RowMaps, Segments
@@ -30,8 +30,6 @@ _WRITE_ROWMAP = declare("rowmap.cu", "write_rowmap")
 _NUMBER_ROWS = declare("segments.cu", "number_rows")
 _PLACE_SLOTS = declare("rowmap.cu", "place_slots")
 _READ_ROWMAP = declare("rowmap.cu", "read_rowmap")
-_WRITE_TICKETS = declare("tickets.cu", "write_tickets")
-_READ_TICKETS = declare("tickets.cu", "read_tickets")
 
 
 def map_rows(
@@ -129,41 +127,3 @@ def unpermute(
         faults.post()
     reduce_rows(gpu, source, rows, weights, out)
     return slot_weights, faults
-
-
-def write_tickets(
-    gpu: KernelBase,
-    routes: Routes[DeviceArray],
-    weights: DeviceArray,
-    owner: DeviceArray,
-    key: DeviceArray,
-    starts: DeviceArray,
-    size: int,
-) -> tuple[DeviceArray, DeviceArray]:
-    slots, topk, words = weights.size, weights.shape[1], float_words(weights.dtype)
-    tickets = gpu.arrays.empty((size, 1 + topk * (2 + words)), INT32)
-    ticket_map = gpu.arrays.empty(weights.shape, INT32)
-    gpu.arrays.fill(tickets, -1)
-    arguments = (
-        *(*routes, slots, topk, weights, words),
-        *(owner, key, len(owner), starts, len(starts), tickets, size, ticket_map),
-    )
-    gpu.launch(_WRITE_TICKETS, blocks_for(slots), BLOCK, *arguments)
-    return tickets, ticket_map
-
-
-def read_tickets(
-    gpu: KernelBase,
-    tickets: DeviceArray,
-    starts: DeviceArray,
-    tokens: DeviceArray,
-    rows: DeviceArray,
-    row_weights: DeviceArray,
-) -> None:
-    num_tickets, topk = rows.shape
-    gpu.arrays.fill(row_weights, 0)
-    arguments = (
-        *(tickets, num_tickets, topk, float_words(row_weights.dtype), starts, len(starts)),
-        *(tokens, rows, row_weights, len(row_weights)),
-    )
-    gpu.launch(_READ_TICKETS, blocks_for(num_tickets * max(topk, 1)), BLOCK, *arguments)

@@ -105,10 +105,8 @@ def reduce_twice(
     out: DeviceArray,
 ) -> None:
     blocks, block, tiling = _tile(out.shape[0], *_vectors(source, partials, out), True)
-    arguments: tuple[Argument, ...] = (
-        *(source, out, *tiling, source.shape[0], rows, *rows.shape, weights),
-        *(partials, partials.shape[0], span.start, index, *index.shape),
-    )
+    own = (source, out, *tiling, source.shape[0], rows, *rows.shape, weights)
+    arguments = (*own, partials, partials.shape[0], span.start, index, *index.shape)
     gpu.launch(_REDUCE_TWICE[source.dtype], blocks, block, *arguments)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._dtypes import DType, HostArray
-from moempi.devices._streams import Event
+from moempi.devices._streams import Event, Loan
 
 COMPILE_OPTIONS = (
     "--std=c++17",
@@ -122,6 +122,10 @@ class Runtime(ABC):
     @abstractmethod
     def use_stream(self, stream: Any) -> AbstractContextManager[object]:
         """Make one from ``new_stream`` current in this thread for a block."""
+
+    @abstractmethod
+    def lend(self, array: Array) -> tuple[Array, Loan | None]:
+        """As ``Streams.lend``. There is no loan if the library's allocator sees to it."""
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[object]:

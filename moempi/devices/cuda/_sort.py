@@ -1,6 +1,6 @@
 """Launch the stable counting sort: once for a small input, and twice for any other."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moempi.devices._dtypes import INT32, INT64
 from moempi.devices._kernels import Ranking, Routes
@@ -74,8 +74,7 @@ def route(
     given = (ids, id_code(ids.dtype), num_tokens, topk, num_experts, owner, num_ranks)
     sort.run(gpu, _ROUTE, scratch, *given, first, tally.address)
     tally.post()
-    expert, turn, position, *by_rank = [
-        DeviceArray(first + 4 * slots * i, shape, INT32, scratch.owner) for i in range(num_maps)
-    ]
-    rank, rank_position = by_rank or (None, None)
-    return Routes(expert, turn, position, rank, rank_position), tally
+    maps: list[Any] = [None] * 5
+    for i in range(num_maps):
+        maps[i] = DeviceArray(first + 4 * slots * i, shape, INT32, scratch.owner)
+    return Routes(*maps), tally

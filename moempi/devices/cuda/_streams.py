@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._streams import Event, Readback, Streams
+from moempi.devices._streams import Event, Loan, Readback, Streams
 from moempi.devices.cuda._runtime import Runtime
 
 MOST_HELD = 16
@@ -47,6 +48,9 @@ class CudaStreams(Streams):
             if len(self.held) >= MOST_HELD:
                 self.release_finished()
             self.held[self.runtime.record()] = self.current(), owner
+
+    def lend(self, array: Array) -> tuple[Array, Loan | None]:
+        return self.runtime.lend(array)
 
     def synchronize(self) -> None:
         self.runtime.synchronize()
@@ -90,7 +94,8 @@ class PinnedReadback(Readback):
     def wait(self) -> HostArray:
         event, streams, memory = self._event, self._streams, self._values
         if event is not None:
-            event.synchronize()
+            if event in streams.held:  # Or the host has seen a later one pass.
+                event.synchronize()
             for earlier, (stream, _) in self._earlier.items():
                 if stream == self._stream:
                     streams.held.pop(earlier, None)

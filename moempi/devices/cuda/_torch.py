@@ -63,6 +63,10 @@ class TorchRuntime(CupyRuntime):
         with self.activate(), torch.cuda.stream(stream):
             yield
 
+    def lend(self, array: Array) -> tuple[Array, None]:
+        array.record_stream(torch.cuda.current_stream(self.index))
+        return array, None
+
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
         super().release_memory()

@@ -1,5 +1,6 @@
 // Copies that change an array's layout or dtype. A thread owns one vector, or one element.
 #include "floats.cuh"
+#include "ids.cuh"
 #include "vectors.cuh"
 
 constexpr int MAX_AXES = 64;
@@ -34,5 +35,11 @@ __global__ void convert(const typename Format::Stored* source, i64 size, void* o
     const auto value = Format::widen(source[i]);
     if (words == 2) static_cast<double*>(out)[i] = value;
     else static_cast<float*>(out)[i] = float(value);
+  }
+}
+
+__global__ void convert_ids(const int* source, i64 size, void* out, i64 id_bytes) {
+  for (i64 i = first_item(); i < size; i += item_stride()) {
+    store_signed(out, -id_bytes, i, source[i]);
   }
 }

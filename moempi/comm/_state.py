@@ -1,0 +1,225 @@
+"""Everything that a group owns on one rank, and how a call on it begins and ends."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from moempi.comm._collective import Collective
+from moempi.comm._topology import Topology
+from moempi.comm._work import Job, ProgressThread, Task
+from moempi.comm.control._agreement import Rounds
+from moempi.comm.control._channel import Channel, log
+from moempi.comm.control._diagnosis import is_shared
+from moempi.comm.control._finalize import before_finalize
+from moempi.comm.control._lifecycle import Phase
+from moempi.comm.transport._transports import Transports
+
+T = TypeVar("T")
+
+_only_caller = threading.Lock()
+"""Shared by all groups where MPI allows no two threads inside it at once."""
+_numbers = itertools.count()
+
+
+class GroupState:
+    topology: Topology
+
+    def __init__(self, comm: MPI.Intracomm, requested: str, timeout: float) -> None:
+        self.channel = channel = Channel(comm, timeout)
+        self.life, self.rank, self.size = channel.life, channel.rank, channel.size
+        self.transports = Transports(channel, requested)
+        self.layers = self.dispatches = 0
+        """How many have succeeded, which is the same on all ranks."""
+        self._rounds = Rounds(channel)
+        self._number = next(_numbers)
+        self._thread_level = MPI.Query_thread()
+        self._lock = threading.Lock() if self._thread_level == MPI.THREAD_MULTIPLE else _only_caller
+        self._progress: ProgressThread | None = None
+        _states[self._number] = self
+
+    def discover_nodes(self) -> None:
+        """Call on all ranks, straight after a round."""
+        self.topology = topology = Topology(self.channel)
+        self.transports.choose_for_host(topology.nodes)
+
+    def open_shared_memory(self) -> None:
+        """Likewise. Only a layer needs it."""
+        shm = self.transports.open_shm(self.topology.comm, self.topology.local)
+        if shm is not None and len(self.topology.nodes) == 1:
+            self._rounds.mailbox = shm.mailbox
+
+    # Calls
+
+    def run(self, operation: str, body: Callable[[Collective], T], *, pair: bool = False) -> T:
+        """Make a blocking call, after those that have been started.
+
+        An error from ``body`` before its last round raises on all ranks. A ``pair`` call has none.
+        """
+        with self._claim(operation):
+            if self._progress is not None:
+                self._progress.drain()
+            return self._execute(operation, body, pair)
+
+    def start(self, operation: str, prepare: Callable[[], Task[Any]]) -> Job:
+        """Take a call's arguments now, and leave the rest, errors included, to another thread."""
+        if self._thread_level < MPI.THREAD_MULTIPLE and self.size > 1:
+            raise RuntimeError(
+                f"start_{operation} needs a thread of its own in MPI, which was started without "
+                "MPI_THREAD_MULTIPLE; ask for that, as mpi4py does by default, or "
+                "use the blocking call"
+            )
+        with self._claim(operation):
+            job = Job(operation, self.life)
+            try:
+                job.task = prepare()
+            except Exception as error:
+                # Its frames would keep the caller's variables alive, and so the work.
+                job.error, error.__context__ = error.with_traceback(None), None
+            self._progress = self._progress or ProgressThread()
+            self._progress.submit(job, self._execute_job)
+        return job
+
+    def _claim(self, operation: str) -> threading.Lock:
+        """The lock to hold for a call. Only ``with`` on the lock itself is proof against Ctrl-C."""
+        if self.life.phase is Phase.INHERITED:
+            self.life.check(operation)
+        if self._thread_level < MPI.THREAD_SERIALIZED and not MPI.Is_thread_main():
+            raise RuntimeError(f"{operation}: this MPI may be called from its main thread only")
+        if self._lock.locked():
+            remedy = (
+                "MPI was started without MPI_THREAD_MULTIPLE, so make one call at a time"
+                if self._lock is _only_caller
+                else "give each thread a Group of its own"
+            )
+            raise RuntimeError(f"{operation} overlaps a call that is still running; {remedy}")
+        return self._lock
+
+    def _execute_job(self, job: Job) -> Any:
+        def body(call: Collective) -> Any:
+            if job.task is None:
+                raise job.error or RuntimeError("the call has no task")
+            return job.task.run(call)
+
+        self.channel.in_background = True
+        try:
+            return self._execute(job.operation, body, False)
+        finally:
+            self.channel.in_background = False
+
+    def _execute(self, operation: str, body: Callable[[Collective], T], pair: bool) -> T:
+        channel, life = self.channel, self.life
+        if life.phase is Phase.CALLING:
+            self._cut_short("an interrupt")
+        life.begin(operation)
+        call = Collective(self._rounds, self.transports, operation)
+        try:
+            try:
+                call.open = not pair
+                if self.transports.unfinished:
+                    self.transports.check()
+                if self._progress is not None and not pair and operation != "close":
+                    _raise_lost_error(self._progress)
+                result = body(call)
+            except Exception as error:
+                if not (call.open and life.usable):
+                    raise
+                raise call.fail(error) from error
+        except BaseException as error:
+            if not is_shared(error):
+                self._cut_short(type(error).__name__)
+            error.__dict__["_raised_by_group"] = self._number if life.usable else None
+            raise
+        finally:
+            if life.usable:
+                channel.completed = channel.begun
+                channel.held.clear()
+            life.end()
+            call.close()
+        return result
+
+    def _cut_short(self, cause: str) -> None:
+        """After an error that the peers do not share, the group is out of step."""
+        if self.size > 1:
+            self._abandon(f"{self.life.operation} was cut short by {cause}")
+
+    def raised_everywhere(self, error: BaseException) -> bool:
+        """Whether a call on this group has raised ``error`` on all of its ranks."""
+        return getattr(error, "_raised_by_group", None) == self._number
+
+    # Ending
+
+    def close(self) -> None:
+        def body(call: Collective) -> None:
+            call.agree(last=True)
+            self.free()
+
+        if self.life.phase is Phase.INHERITED:
+            return
+        if self._progress is not None:
+            self._progress.drain()
+        try:
+            if self.life.usable:
+                self.run("close", body)
+        except RuntimeError:
+            # A peer that left has its own error to show, and there is nothing more to do here.
+            if self.life.usable or self.transports.failed:
+                raise
+        if self._progress is not None:
+            _raise_lost_error(self._progress)
+
+    def free(self) -> None:
+        """Free everything, on all ranks together and straight after a round."""
+        self.transports.close(abort=False)
+        self._rounds.mailbox = None
+        if hasattr(self, "topology"):
+            self.topology.comm.Free()
+        self.channel.comm.Free()
+        self.life.stop(Phase.CLOSED, "it has been closed")
+
+    def leave(self) -> None:
+        """Stop without the others' help. MPI reclaims the rest when it is finalised."""
+        if self.life.phase is not Phase.INHERITED:
+            self.channel.cancelled = True
+            if self._progress is not None:
+                self._progress.drain()
+            self._abandon("it has been closed")
+
+    def _abandon(self, reason: str) -> None:
+        self.channel.abandon(reason)
+        self.transports.close(abort=True)
+
+    def _finalize(self) -> None:
+        if self._progress is not None:
+            self._progress.drain()
+            while (job := self._progress.lost_error(final=True)) is not None:
+                log.error(
+                    "start_%s failed, and nothing waited for it: %s", job.operation, job.error
+                )
+        try:
+            if self.life.usable:
+                self.transports.finish()
+        except (RuntimeError, TimeoutError) as error:
+            log.error("%s", error)
+            self._abandon(str(error))
+        self.life.stop(Phase.CLOSED, "MPI has been finalised")
+
+
+def _raise_lost_error(progress: ProgressThread) -> None:
+    job = progress.lost_error()
+    if job is not None and job.error is not None:
+        kind = type(job.error) if is_shared(job.error) else RuntimeError
+        message = f"an earlier start_{job.operation} failed, and its work was dropped: {job.error}"
+        raise kind(message) from job.error
+
+
+_states: weakref.WeakValueDictionary[int, GroupState] = weakref.WeakValueDictionary()
+
+
+@before_finalize
+def _finalize_all() -> None:
+    for state in list(_states.values()):
+        state._finalize()

@@ -1,0 +1,1 @@
+"""The public collectives, and transfers between two ranks."""

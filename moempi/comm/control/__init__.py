@@ -1,0 +1,1 @@
+"""How ranks agree, find out what went wrong, and stop."""

@@ -1,0 +1,48 @@
+"""Run code just before MPI is finalised: after every ``atexit`` handler, which may need it."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+
+from mpi4py import MPI
+
+_hooks: list[Callable[[], None]] = []
+
+
+def before_finalize(hook: Callable[[], None]) -> None:
+    """Hooks run once, the latest first. They may wait for other ranks, as finalising does."""
+    _hooks.append(hook)
+
+
+def _run_hooks(*_: object) -> None:
+    while _hooks and not MPI.Is_finalized():
+        _hooks.pop()()
+
+
+class _AfterExitHandlers:
+    """``atexit`` drops its handlers' arguments only when it has run them all."""
+
+    __del__ = _run_hooks
+
+
+def _install() -> None:
+    # An explicit Finalize deletes this attribute first. mpi4py's own comes too late for Python.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_run_hooks), True)
+    atexit.register(id, _AfterExitHandlers())
+    os.register_at_fork(after_in_child=_hooks.clear)
+
+    # After a failure, ``python -m mpi4py`` aborts instead of finalising, and must not be held up.
+    runner = sys.modules.get("mpi4py.run")
+    if runner is not None:
+        set_abort_status = runner.set_abort_status
+
+        def note_status(status: object) -> None:
+            if status.code if isinstance(status, SystemExit) else status:
+                _hooks.clear()
+            set_abort_status(status)
+
+        runner.__dict__["set_abort_status"] = note_status
+
+
+_install()

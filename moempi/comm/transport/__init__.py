@@ -1,0 +1,1 @@
+"""The ways in which rows move, and the choice among them."""

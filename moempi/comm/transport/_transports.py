@@ -1,0 +1,115 @@
+"""A group's transports: one for host arrays, and one for device arrays once it is settled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from moempi.comm.control._channel import Channel, log
+from moempi.comm.transport._choice import settle
+from moempi.comm.transport._interface import Block, Transport, Wait
+from moempi.comm.transport._mpi import HostTransport
+from moempi.comm.transport._shm import SharedMemory
+from moempi.devices._device import Device
+
+
+class Transports:
+    def __init__(self, channel: Channel, requested: str) -> None:
+        self._channel, self.requested = channel, requested
+        self.host_name = "mpi"
+        self.device_name: str | None = None
+        self.shm: SharedMemory | None = None
+        """Set if this rank's node shares memory for the layer."""
+        self.unfinished: list[Transport[Any]] = []
+        """Those whose transfers may fail after their call has returned."""
+        self.failed = False
+        """Whether one of those has."""
+        self._host = HostTransport(channel)
+        self._gpu: str | None = None
+        self._made: dict[str, Transport[Any]] = {}
+        self._settled: dict[int | None, Transport[Any]] = {}
+        """For device arrays: the whole group's under None, and before that, one for each peer."""
+
+    def choose_for_host(self, nodes: list[list[int]]) -> None:
+        if self.requested not in ("auto", "shm"):
+            reason = f"the transport asked for is {self.requested!r}"
+        elif len(nodes) == self._channel.size:
+            reason = "no two ranks share a node"
+        else:
+            self.host_name, reason = "shm", "some ranks share a node"
+        if self._channel.rank == 0:
+            text = "a group of %d ranks on %d nodes takes %r for host arrays, since %s"
+            log.info(text, self._channel.size, len(nodes), self.host_name, reason)
+
+    def open_shm(self, comm: MPI.Intracomm, ranks: list[int]) -> SharedMemory | None:
+        """Call on all of a node's ``ranks``, straight after a round."""
+        if self.host_name == "shm" and self.shm is None and len(ranks) > 1:
+            shm = SharedMemory(self._channel, comm, ranks)
+            if shm.open():
+                self.shm = shm
+            else:
+                self.host_name = "mpi"
+                log.info("rank %d takes 'mpi' instead, since /dev/shm is full", self._channel.rank)
+        return self.shm
+
+    def check_device(self, device: Device) -> None:
+        if not device.on_host and self._gpu not in (None, device.place):
+            raise ValueError(
+                f"the arrays are on {device.place}, but this group is bound to {self._gpu}, where "
+                "its first call ran; make a Group for each GPU"
+            )
+
+    def for_device(self, device: Device, peer: int | None = None) -> Transport[Any]:
+        """The transport for a call that all ranks, or this one and ``peer``, have agreed on."""
+        if device.on_host:
+            return self._host
+        transport = self._settled.get(None) or self._settled.get(peer)
+        if transport is None:
+            name, transport = settle(self._channel, device, self.requested, peer, self._made)
+            self._settled[peer], self._gpu = transport, device.place
+            if transport.returns_early:
+                self.unfinished.append(transport)
+            if peer is None:
+                self.device_name = name
+        return transport
+
+    def start(
+        self,
+        device: Device,
+        sends: Sequence[Block],
+        receives: Sequence[Block],
+        peer: int | None = None,
+    ) -> Wait:
+        sends = [block for block in sends if block[1].nbytes]
+        receives = [block for block in receives if block[1].nbytes]
+        if not sends and not receives:
+            return lambda: None
+        return self.for_device(device, peer).start(device.streams, sends, receives)
+
+    def check(self) -> None:
+        self.failed = True
+        for transport in self.unfinished:
+            transport.check()
+        self.failed = False
+
+    def finish(self) -> None:
+        self.failed = True
+        for transport in self._all():
+            transport.finish()
+        self.failed = False
+
+    def close(self, *, abort: bool) -> None:
+        if not abort:
+            self.finish()
+        transports = self._all()
+        self._settled, self._made, self.unfinished = {}, {}, []
+        for transport in transports:
+            transport.close(abort=abort)
+        if self.shm is not None and not abort:
+            self.shm.close()
+            self.shm = None
+
+    def _all(self) -> list[Transport[Any]]:
+        # Pairs come in the order of their ranks, which is the same order on both.
+        order = sorted(self._settled, key=lambda peer: -1 if peer is None else peer)
+        return list(dict.fromkeys([*(self._settled[key] for key in order), *self._made.values()]))

@@ -1,0 +1,116 @@
+"""A routing as numbers on the host: what a rank tells its peers, and what follows from theirs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from moempi.devices._arguments import check_routes, check_rows
+from moempi.devices._buffer import Buffer
+from moempi.devices._device import Device
+from moempi.devices._dtypes import INT32, INT64, HostArray
+from moempi.devices._kernels import NO_FAULT, Routes
+from moempi.parallel._expert_map import ExpertMap, Paths, Tables
+from moempi.parallel._plan import Hop, Relay, Splits
+from moempi.parallel._slots import slot_splits
+
+TOKENS, TOTAL, START, COUNT, SLOT_START, EXPERTS = range(6)
+"""What a rank tells each peer: its T; the tokens that it sends in all, where the peer's start, and
+how many they are; where the peer's slots start; and then its slots for each of the peer's experts.
+
+With a relay, its tokens for the peer's node follow, and the bounds of that node's ranks' shares."""
+
+
+class Counted(NamedTuple):
+    routes: Routes[Buffer]
+    sent: HostArray
+    """``[E]`` slots for each expert."""
+    send: Splits
+    by_node: tuple[Routes[Buffer], Splits] | None
+    """With a relay, the same with nodes for ranks."""
+    numbers: HostArray
+    """A row for each rank."""
+    tables: Tables
+
+
+def count_routes(
+    device: Device, experts: ExpertMap, paths: Paths, ids: Buffer, slots: bool
+) -> Counted:
+    """Check and count ``[T, K]`` ids. This is where a dispatch waits for the device."""
+    num_experts, by_rank, tables = (
+        experts.num_experts,
+        experts.experts_by_rank,
+        experts.tables(device),
+    )
+    routes, readback = device.kernels.route(ids, num_experts, tables.owner, experts.size)
+    by_node = None
+    if paths.relayed:
+        node_routes, later = device.kernels.route(ids, num_experts, tables.node, len(experts.nodes))
+        others = [node for node in range(len(experts.nodes)) if node != experts.node]
+        node_counts = later.wait()[num_experts:-2]
+        by_node = node_routes, Splits(node_counts.tolist(), [*others, experts.node])
+    tally = readback.wait()
+    *counts, outside, repeated = tally[num_experts:].tolist()
+    if outside != NO_FAULT or repeated != NO_FAULT:
+        check_routes(device, "topk_idx", ids, [outside, repeated], num_experts)
+
+    sent, send = tally[:num_experts], Splits(counts, paths.send_order)
+    numbers = np.empty((experts.size, EXPERTS + by_rank.shape[1]), INT64)
+    numbers[:, :START] = ids.shape[0], send.total
+    slot_starts = slot_splits(experts, paths, sent).starts if slots else counts
+    numbers.T[START:EXPERTS] = send.starts, counts, slot_starts
+    numbers[:, EXPERTS:] = sent.take(by_rank)
+    if by_node is not None:
+        for_nodes = np.empty((len(experts.nodes), 2 + max(map(len, experts.nodes))), INT64)
+        for row, ranks in zip(for_nodes, experts.nodes, strict=True):
+            row[:] = send.spans[ranks[-1]].stop
+            row[1 : 1 + len(ranks)] = [send.starts[rank] for rank in ranks]
+        for_nodes[:, 0] = node_counts
+        numbers = np.concatenate([numbers, for_nodes[experts.node_of]], axis=1)
+    return Counted(routes, sent, send, by_node, numbers, tables)
+
+
+def direct_hop(device: Device, paths: Paths, mine: Counted, theirs: HostArray) -> Hop:
+    tokens, totals, starts, counts = theirs[:, :SLOT_START].T.tolist()
+    recv = Splits(counts, paths.recv_order)
+    check_rows("arriving tokens", recv.total)
+    index = device.arrays.empty(mine.routes.expert.shape, INT32)
+    return Hop(mine.send, recv, index, tokens, totals, starts)
+
+
+def plan_relay(
+    device: Device, experts: ExpertMap, send: Splits, direct: Hop, theirs: HostArray
+) -> tuple[Relay, HostArray]:
+    """The relay, whose maps are yet to be filled, and the table for ``relay_metadata``."""
+    rank, size, paths, local = (
+        experts.rank,
+        experts.size,
+        experts.relayed,
+        experts.nodes[experts.node],
+    )
+    column, me = EXPERTS + experts.experts_by_rank.shape[1], local.index(experts.rank)
+    for_node, bounds = theirs[:, column], theirs[:, column + 1 : column + 2 + len(local)]
+
+    # Running totals, over the far ranks, of their tokens for this node and for each of its ranks.
+    totals = np.zeros((len(paths.far) + 1, 1 + len(local)), INT64)
+    np.cumsum(np.column_stack([for_node, np.diff(bounds)])[paths.far], axis=0, out=totals[1:])
+    inputs, outputs, starts, brought, passed = ([0] * size for _ in range(5))
+    first = 0
+    for gateway, sources in experts.sources.items():  # This rank comes last.
+        before, first = first, first + len(sources)
+        inputs[gateway], *counts = (totals[first] - totals[before]).tolist()
+        outputs[gateway], brought[gateway] = sum(counts), counts[me]
+        starts[gateway] = sum(counts[:me]) - (counts[local.index(gateway)] if gateway < rank else 0)
+    for peer, count in zip(local, counts, strict=True):
+        passed[peer] = count
+    check_rows("tokens to pass on", outputs[rank])
+
+    order, topk = [*paths.near, rank], direct.map.shape[1]
+    index, own_end = device.arrays.empty((inputs[rank], topk), INT32), direct.recv.spans[rank].stop
+    splits = Splits(passed, order), Splits(brought, order)
+    onward = Hop(*splits, index, inputs, outputs, starts, own_end)
+    table = np.zeros((size, 2 * len(local) + 1), INT64)
+    table[sources, : len(local) + 1] = bounds[sources]
+    shares = [onward.send.starts[peer] for peer in local]
+    table[sources, len(local) + 1 :] = totals[before:first, 1:] - totals[before, 1:] + shares
+    maps = (device.arrays.empty((rows, topk), INT32) for rows in (len(direct.map), send.total))
+    return Relay(send, Splits(for_node.tolist(), sources), next(maps), next(maps), onward), table

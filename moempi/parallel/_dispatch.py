@@ -1,0 +1,205 @@
+"""Tokens out to their experts: count, agree, plan, and expand what arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from moempi.devices._buffer import Array, Buffer
+from moempi.devices._device import Device
+from moempi.devices._dtypes import INT32, HostArray, signed
+from moempi.devices._kernels import Segments
+from moempi.devices._lookup import device_of
+from moempi.parallel import _capacity, _inputs
+from moempi.parallel._batch import Batch
+from moempi.parallel._counts import (
+    EXPERTS,
+    SLOT_START,
+    Counted,
+    count_routes,
+    direct_hop,
+    plan_relay,
+)
+from moempi.parallel._exchange import Metadata, Outbound
+from moempi.parallel._expert_map import Paths
+from moempi.parallel._inputs import Layer
+from moempi.parallel._plan import Handle, Layout, Plan
+from moempi.parallel._slots import map_slots, upload_tables
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
+
+
+class Dispatch:
+    """Making it checks and takes the arguments. Running it is collective."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        x: Array,
+        topk_idx: Array,
+        topk_weights: Array,
+        scale: Array | None = None,
+        capacity: int | None = None,
+        drop: str = "position",
+    ) -> None:
+        self._layer = layer
+        self.device = device = device_of(
+            x=x, topk_idx=topk_idx, topk_weights=topk_weights, scale=scale
+        )
+        self._given = _inputs.take_dispatch(
+            device, layer, x, topk_idx, topk_weights, scale, capacity, drop
+        )
+
+    def run(self, call: Collective) -> Batch:
+        layer, device, given = self._layer, self.device, self._given
+        experts, arrays = layer.experts, device.arrays
+        # A token with one slot goes to one rank anyway.
+        paths = experts.relayed if layer.relays and given.ids.shape[1] > 1 else experts.direct
+
+        call.phase("count")
+        mine = wanted = count_routes(device, experts, paths, given.ids, layer.rank_invariant)
+        theirs = call.agree(device, mine.numbers, given.signature)
+        if given.capacity is not None:
+            call.phase("drop")
+            kept = _capacity.apply(call, experts, paths, given, mine, theirs)
+            if kept is not None:
+                mine = count_routes(device, experts, paths, kept, layer.rank_invariant)
+                theirs = call.swap(mine.numbers)
+
+        call.phase("plan")
+        plan, table = self._plan(paths, mine, theirs)
+        layout, relay = plan.layout, plan.relay
+        node_starts: list[HostArray | list[int]] = (
+            [] if relay is None else [relay.send.starts, table]
+        )
+        offsets, counts, first_rows, starts, *far = upload_tables(
+            device, layout.offsets, layout.counts, layout.first_rows, mine.send.starts, *node_starts
+        )
+        first_rows = first_rows.reshape(layout.first_rows.shape)
+        outs, weights, ids = _results(device, plan, given.sources)
+
+        def pack(out: Buffer) -> None:
+            maps = plan.direct.map, ids
+            device.kernels.pack_metadata(
+                mine.routes, given.weights, experts.rank, starts, out, *maps
+            )
+
+        def pack_far(out: Buffer) -> None:
+            if relay is not None and mine.by_node is not None:
+                routes = mine.by_node[0]
+                device.kernels.pack_metadata(
+                    routes, given.weights, experts.rank, far[0], out, relay.map
+                )
+
+        metadata = Metadata(pack, pack_far, far[1].reshape(table.shape) if far else None)
+        outbound = Outbound(device, plan, given.sources, metadata)
+        call.prepare(device, outbound)
+
+        labels = plan.labels
+        for span, sources, in_place, described in outbound.parts(call):
+            tokens, rows = plan.tokens[span], plan.rows[span]
+            padding = None if labels is None else (Segments(offsets[:-1], counts), labels)
+            if described is not None:
+                both = plan.weights, weights
+                device.kernels.read_metadata(
+                    described, mine.tables.local, first_rows, tokens, rows, both, padding
+                )
+            pairs = list(zip(sources, outs, strict=True))
+            device.kernels.scatter_rows(pairs, rows, tokens if in_place else None, labels)
+            labels = None
+
+        if not device.on_host:
+            plan.made = device.streams.current(), device.streams.record()
+        layer.state.dispatches += 1
+        np.add(layer.load, wanted.sent, out=layer.load)
+        return _batch(arrays.give, Handle(plan), outs, weights, offsets, ids)
+
+    def _plan(self, paths: Paths, mine: Counted, theirs: HostArray) -> tuple[Plan, HostArray]:
+        """The plan, whose maps the exchange will fill, and any table for the relay."""
+        layer, device, given = self._layer, self.device, self._given
+        experts, empty, topk = layer.experts, device.arrays.empty, given.ids.shape[1]
+        layout = Layout(theirs[:, EXPERTS : EXPERTS + len(experts.local_experts)], layer.alignment)
+        direct, relay, table = direct_hop(device, paths, mine, theirs), None, theirs
+        if mine.by_node is not None:
+            relay, table = plan_relay(device, experts, mine.by_node[1], direct, theirs)
+        plan = Plan(
+            experts=experts,
+            paths=paths,
+            device=device,
+            serial=layer.state.dispatches + 1,
+            leading=given.leading,
+            id_dtype=given.ids.dtype if given.capacity is None else signed(given.ids.dtype),
+            routes=mine.routes,
+            sent=mine.sent,
+            layout=layout,
+            direct=direct,
+            relay=relay,
+            tokens=empty((direct.recv.total,), INT32),
+            rows=empty((direct.recv.total, topk), INT32),
+            weights=empty((layout.num_rows,), given.weights.dtype),
+            labels=empty((layout.num_rows,), INT32) if layout.padded else None,
+        )
+        if layer.rank_invariant:
+            known = experts, paths, mine.routes, mine.sent, layout
+            starts = theirs[:, SLOT_START].tolist()
+            slots, weights = map_slots(device, *known, weights=given.weights, their_starts=starts)
+            plan.slot_sum = None if weights is None else (slots, weights)
+        return plan, table
+
+    def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:
+        batch.x, batch.weights, batch.topk_idx = map(lend, (batch.x, batch.weights, batch.topk_idx))
+        batch.device_offsets = lend(batch.device_offsets)
+        batch.scale = None if batch.scale is None else lend(batch.scale)
+        return batch
+
+
+def redispatch(
+    call: Collective, layer: Layer, x: Array, handle: Handle, scale: Array | None
+) -> Batch:
+    device = device_of(x=x, scale=scale)
+    plan = _inputs.plan_of(handle, layer, device)
+    _inputs.borrow(call, device, plan)
+    signature, sources = _inputs.take_redispatch(device, x, scale, plan.leading)
+    outs, weights, ids = _results(device, plan, sources)
+    device.arrays.copy(plan.weights, weights)
+    device.arrays.convert(plan.routes.expert.reshape(ids.shape), ids)
+    (offsets,) = upload_tables(device, plan.layout.offsets)
+    outbound = Outbound(device, plan, sources)
+    call.prepare(device, outbound, signature, plan.serial)
+
+    labels = plan.labels
+    for span, arrays, in_place, _ in outbound.parts(call):
+        index = plan.tokens[span] if in_place else None
+        device.kernels.scatter_rows(
+            list(zip(arrays, outs, strict=True)), plan.rows[span], index, labels
+        )
+        labels = None
+    return _batch(device.arrays.give, handle, outs, weights, offsets, ids)
+
+
+def _results(
+    device: Device, plan: Plan, sources: list[Buffer]
+) -> tuple[list[Buffer], Buffer, Buffer]:
+    """A batch's rows for each source, its weights and its ids."""
+    result, num_rows, outs = device.arrays.result, plan.layout.num_rows, []
+    for source in sources:
+        outs.append(result((num_rows, source.shape[1]), source.dtype))
+    ids = result((*plan.leading, plan.rows.shape[1]), plan.id_dtype)
+    return outs, result((num_rows,), plan.weights.dtype), ids
+
+
+def _batch(
+    give: Callable[[Buffer], Array],
+    handle: Handle,
+    outs: list[Buffer],
+    weights: Buffer,
+    offsets: Buffer,
+    ids: Buffer,
+) -> Batch:
+    # The caller gets copies, so that nothing done to a batch can change its handle.
+    layout, scale = handle._plan.layout, give(outs[1]) if len(outs) > 1 else None
+    on_host = layout.counts.copy(), layout.offsets.copy()
+    return Batch(give(outs[0]), give(weights), scale, *on_host, give(offsets), give(ids), handle)

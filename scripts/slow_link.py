@@ -1,0 +1,164 @@
+"""Measure the layer between simulated nodes. ``slow_link.sh`` sets them up and starts this.
+
+docs/performance.md says what each row is.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from released import import_released
+
+import moempi
+from moempi.cli._job import CommandError, together
+from moempi.cli.bench._clock import Task
+from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._report import Columns, Row, decimal, duration, report
+from moempi.cli.bench._rig import Rig, run_script
+from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
+from moempi.comm._group import state_of
+
+COLUMNS: Columns = {
+    "row": ("name", str),
+    "time": ("seconds", duration),
+    "ratio": ("ratio", decimal),
+    "of": ("meaning", str),
+}
+
+
+class Layers:
+    """The same layer as the release has it, as it is by default, and with ``node_sums``."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, experts, group = problem, problem.workload.experts, problem.rig.group
+        self.given = problem.x, problem.ids, problem.weights
+        self.all = {
+            "released": import_released().ExpertParallel(experts),
+            "default": moempi.ExpertParallel(experts, group),
+            "node_sums": moempi.ExpertParallel(experts, group, node_sums=True),
+        }
+        for name, ep in self.all.items():
+            problem.rig.verify(name, self._check, self.round_trip(ep)())
+
+    def round_trip(self, ep: Any) -> Task:
+        def run() -> tuple[Any, Any]:
+            batch = ep.dispatch(*self.given)
+            return batch, ep.combine(batch.x, batch.handle)
+
+        return run
+
+    def _check(self, result: tuple[Any, Any]) -> None:
+        p, (batch, out) = self.problem, result
+        p.expect_rows("the experts' rows", batch.x, p.all_x, p.arriving)
+
+        def sums(at: slice) -> Any:
+            return p.host_x[at].astype(np.float32) * p.host_weights[at].sum(axis=1, keepdims=True)
+
+        p.expect_each("the sums", out.astype(np.float32), p.host_x.shape, sums, 2**-5)
+
+
+def wire_bytes(rig: Rig, task: Task) -> int:
+    """What a collective task adds to loopback's count of bytes, headers and all."""
+
+    def count() -> int:
+        rig.gather(0)
+        line = next(it for it in Path("/proc/net/dev").read_text().splitlines() if "lo:" in it)
+        return int(rig.gather(int(line.partition(":")[2].split()[0]))[0])
+
+    before = count()
+    task()
+    return count() - before
+
+
+def wire(layers: Layers, repeats: int) -> list[Row]:
+    p, rig = layers.problem, layers.problem.rig
+    node_of = np.empty(rig.size, int)
+    for node, ranks in enumerate(state_of(rig.group).topology.nodes):
+        node_of[ranks] = node
+    elsewhere = node_of[p.owner[p.host_ids]] != node_of[rig.rank]
+    crossing = int(rig.gather(elsewhere.any(axis=1).sum()).sum()) * p.workload.row_bytes
+    rows = []
+    for name, ep in layers.all.items():
+        batch = ep.dispatch(*layers.given)
+        tasks = {
+            "dispatch": lambda ep=ep: ep.dispatch(*layers.given),
+            "combine": lambda ep=ep, batch=batch: ep.combine(batch.x, batch.handle),
+        }
+        for call, task in tasks.items():
+            ratio = wire_bytes(rig, task) / max(crossing, 1)
+            meaning = "rows on the wire for each token that crosses"
+            rows.append({"name": f"wire, {name} {call}", "ratio": ratio, "meaning": meaning})
+    return rows
+
+
+def round_trip(layers: Layers, repeats: int) -> list[Row]:
+    tasks = {name: layers.round_trip(ep) for name, ep in layers.all.items()}
+    times = layers.problem.rig.race(tasks, repeats)
+    return [
+        {
+            "name": f"round trip, {name}",
+            "seconds": it.seconds,
+            "meaning": "times as fast as released",
+        }
+        | {"ratio": times["released"].seconds / it.seconds}
+        for name, it in times.items()
+    ]
+
+
+def overlap(layers: Layers, repeats: int) -> list[Row]:
+    """The other work is matrix products, as many as take about as long as a dispatch."""
+    rig, ep, square = layers.problem.rig, layers.all["default"], np.ones((256, 256), np.float32)
+
+    def multiply(count: int) -> None:
+        for _ in range(count):
+            square @ square
+
+    def beside() -> Any:
+        work = ep.start_dispatch(*layers.given)
+        multiply(count)
+        return work.wait()
+
+    tasks: dict[str, Task] = {"dispatch": lambda: ep.dispatch(*layers.given)}
+    trial = rig.race(tasks | {"other work": lambda: multiply(200)}, 3)
+    count = max(1, round(200 * trial["dispatch"].seconds / trial["other work"].seconds))
+    tasks["other work"] = lambda: multiply(count)
+    tasks["in turn"] = lambda: (ep.dispatch(*layers.given), multiply(count))
+    times = rig.race(tasks | {"started": beside}, repeats)
+    longer = max(times["dispatch"].seconds, times["other work"].seconds)
+    return [
+        {"name": f"overlap, {name}", "seconds": it.seconds, "ratio": it.seconds / longer}
+        | {"meaning": "over the longer of the first two"}
+        for name, it in times.items()
+    ]
+
+
+ROWS = {"wire": wire, "round_trip": round_trip, "overlap": overlap}
+
+
+def measure(rig: Rig, args: argparse.Namespace) -> None:
+    with together(rig.group):
+        sweep = workloads(args)
+        if rig.one_node or not rig.on_host:
+            raise CommandError("this needs host arrays on two nodes; run slow_link.sh with MPICH")
+        try:
+            import_released()
+        except LookupError as error:
+            raise CommandError(str(error)) from error
+    rows = []
+    for workload in sweep:
+        layers = Layers(Problem(rig, workload))
+        for name in args.rows or ROWS:
+            rows += [row | workload._asdict() for row in ROWS[name](layers, args.repeats)]
+    run = rig.describe(sweep) | {"repeats": args.repeats}
+    if rig.rank == 0:
+        print(report(run, rows, COLUMNS, ("row", "of"), args.json))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_common_arguments(parser)
+    add_timing_arguments(parser, ROWS)
+    parser.set_defaults(device="cpu")
+    sys.exit(run_script(parser, measure))
