@@ -10,7 +10,9 @@ from mpi4py import MPI
 
 from moempi.comm._collective import Collective
 from moempi.comm._topology import Topology
+from moempi.comm._trace import traced
 from moempi.comm._work import Job, ProgressThread, Task
+from moempi.comm.control._abort import abort_job
 from moempi.comm.control._agreement import Rounds
 from moempi.comm.control._channel import Channel, log
 from moempi.comm.control._diagnosis import is_shared
@@ -66,13 +68,14 @@ class GroupState:
 
     def start(self, operation: str, prepare: Callable[[], Task[Any]]) -> Job:
         """Take a call's arguments now, and leave the rest, errors included, to another thread."""
-        if self._thread_level < MPI.THREAD_MULTIPLE and self.size > 1:
+        if self._thread_level < MPI.THREAD_MULTIPLE:
             raise RuntimeError(
                 f"start_{operation} needs a thread of its own in MPI, which was started without "
                 "MPI_THREAD_MULTIPLE; ask for that, as mpi4py does by default, or "
                 "use the blocking call"
             )
-        with self._claim(operation):
+        with self._claim(operation), traced(f"start_{operation}"):
+            _unfinished.add(self)
             job = Job(operation, self.life)
             try:
                 job.task = prepare()
@@ -100,7 +103,7 @@ class GroupState:
 
     def _execute_job(self, job: Job) -> Any:
         def body(call: Collective) -> Any:
-            if job.task is None:
+            if job.error is not None or job.task is None:
                 raise job.error or RuntimeError("the call has no task")
             return job.task.run(call)
 
@@ -138,6 +141,8 @@ class GroupState:
                 channel.completed = channel.begun
                 channel.held.clear()
             life.end()
+            if self.transports.unfinished:
+                _unfinished.add(self)
             call.close()
         return result
 
@@ -168,6 +173,7 @@ class GroupState:
             # A peer that left has its own error to show, and there is nothing more to do here.
             if self.life.usable or self.transports.failed:
                 raise
+        _unfinished.discard(self)
         if self._progress is not None:
             _raise_lost_error(self._progress)
 
@@ -187,6 +193,7 @@ class GroupState:
             if self._progress is not None:
                 self._progress.drain()
             self._abandon("it has been closed")
+            _unfinished.discard(self)
 
     def _abandon(self, reason: str) -> None:
         self.channel.abandon(reason)
@@ -203,8 +210,8 @@ class GroupState:
             if self.life.usable:
                 self.transports.finish()
         except (RuntimeError, TimeoutError) as error:
-            log.error("%s", error)
-            self._abandon(str(error))
+            # The job has used rows that never came, so it must not end as a success.
+            abort_job(f"{error}; ending all ranks")
         self.life.stop(Phase.CLOSED, "MPI has been finalised")
 
 
@@ -217,6 +224,8 @@ def _raise_lost_error(progress: ProgressThread) -> None:
 
 
 _states: weakref.WeakValueDictionary[int, GroupState] = weakref.WeakValueDictionary()
+_unfinished: set[GroupState] = set()
+"""Open groups whose calls can outlast the caller's use of them, with their inputs and errors."""
 
 
 @before_finalize

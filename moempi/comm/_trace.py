@@ -37,6 +37,12 @@ def start_trace(operation: str) -> Trace | None:
     return Trace(kinds, operation) if kinds else None
 
 
+def traced(name: str) -> AbstractContextManager[object]:
+    """The ranges for a block that has no phases."""
+    trace = start_trace(name)
+    return contextlib.nullcontext() if trace is None else contextlib.closing(trace)
+
+
 @functools.cache
 def _nvtx() -> list[Range]:
     # A tool that collects NVTX ranges has to name its library in the second variable.

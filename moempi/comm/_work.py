@@ -5,12 +5,14 @@ On a GPU that thread has a side stream, which waits for what the caller had queu
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
+from moempi.comm._trace import traced
 from moempi.comm.control._lifecycle import Lifecycle, Phase
 from moempi.devices._buffer import Array
 from moempi.devices._device import Device
@@ -47,11 +49,14 @@ class Work(Generic[T]):
     def wait(self) -> T:
         """The blocking call's result, or its error. It may be called again.
 
-        On a GPU it orders the current stream behind the transfer, and does not wait for that.
+        On a GPU it orders the current stream behind the transfer. Over NCCL, the host waits only
+        until that has been queued.
         """
-        result = self._job.collect()
-        if not self._outcome:
-            self._outcome.append(self._finish(result))
+        with traced(f"wait for {self._job.operation}"):
+            result = self._job.collect()
+            if not self._outcome:
+                self._outcome.append(self._finish(result))
+        self._job.result = None
         return self._outcome[0]
 
     def __repr__(self) -> str:
@@ -79,6 +84,13 @@ class SideStream:
             self._loans.remove(loan)
         return ended
 
+    def release(self) -> None:
+        """Free the results that the caller has dropped. No call may be running on the stream."""
+        if self._loans and (ended := self.reclaim()):
+            with self.streams.use(self.stream):
+                for event, _ in ended:
+                    self.streams.wait(event)
+
 
 class Job:
     """What a ``Work`` and the progress thread share."""
@@ -95,7 +107,7 @@ class Job:
         self._running.acquire()
         self.finished = False
         self._side: SideStream | None = None
-        self._end = Event()
+        self._end: Event | None = None
 
     def branch(self, side: SideStream) -> None:
         """On the caller's thread: mark the point in its stream that the call must follow."""
@@ -103,27 +115,30 @@ class Job:
         self._gates: list[tuple[Event, object]] = [*side.reclaim(), (side.streams.record(), None)]
 
     def run(self, execute: Callable[[Job], Any]) -> None:
-        side = self._side
+        """``execute`` is called even after an error, since the other ranks must learn of it."""
         try:
-            if side is None:
-                self.result = execute(self)
-                return
-            with side.streams.use(side.stream):
-                while self._gates:
-                    side.streams.wait(self._gates[-1][0])
-                    self._gates.pop()
+            with contextlib.ExitStack() as stack:
                 try:
-                    self.result = execute(self)
-                finally:
-                    self._end = side.streams.record()
+                    self._enter_stream(stack)
+                except Exception as error:
+                    self.error = error
+                self.result = execute(self)
         except BaseException as error:
             self.error = error
         finally:
             self.finished = True
             self._running.release()
 
+    def _enter_stream(self, stack: contextlib.ExitStack) -> None:
+        if (side := self._side) is not None:
+            stack.enter_context(side.streams.use(side.stream))
+            stack.callback(lambda: setattr(self, "_end", side.streams.record()))
+            while self._gates:
+                side.streams.wait(self._gates[-1][0])
+                self._gates.pop()
+
     def done(self) -> bool:
-        return self.finished and self._end.done
+        return self.finished and (self._end is None or self._end.done)
 
     def join(self) -> None:
         if not self.finished:
@@ -135,7 +150,7 @@ class Job:
     def collect(self) -> Any:
         self.join()
         side, task = self._side, self.task
-        if side is not None:
+        if side is not None and self._end is not None:
             side.streams.wait(self._end)
             if task is not None and side.streams.current() != self._origin:
                 side.streams.hold(task)  # The inputs' own stream has not waited.
@@ -172,6 +187,8 @@ class ProgressThread:
         """Wait until it has made every call. On a GPU their work may still be queued."""
         for job in list(self._jobs)[-1:]:
             job.join()
+        for side in self._sides.values():
+            side.release()
 
     def lost_error(self, *, final: bool = False) -> Job | None:
         """Forget the jobs that are over, up to one that failed and that nothing can wait for."""

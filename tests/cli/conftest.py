@@ -67,7 +67,7 @@ def emulated_gpus(monkeypatch):
 def emulate_gpus(monkeypatch):
     """Gives each rank an emulated GPU of its own, NCCL and a CUDA-aware MPI."""
     from tests.emulator import nccl
-    from tests.emulator.backend import Emulated, EmulatedArray
+    from tests.emulator.backend import Emulated
 
     gpu = Emulated(private=True)
 
@@ -82,7 +82,7 @@ def emulate_gpus(monkeypatch):
             super().__init__(model, _arrays.Arrays(), local_experts)
 
         def __call__(self, batch):
-            if isinstance(batch.x, np.ndarray) and not isinstance(batch.x, EmulatedArray):
+            if isinstance(batch.x, np.ndarray):
                 return super().__call__(batch)
             batch.x = np.array(gpu.get(batch.x))
             return gpu.put(super().__call__(batch))

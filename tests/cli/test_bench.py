@@ -82,7 +82,7 @@ def test_bandwidths_are_those_of_nccl_tests(run):
 
 def test_three_rows_have_a_yardstick_of_their_own(run):
     _, rows = run
-    assert rows["dispatch_fp8"]["bytes_of_bfloat16"] == pytest.approx((130 + 8 + 100) / (260 + 100))
+    assert rows["dispatch_fp8"]["bytes_of_bfloat16"] == pytest.approx((130 + 8 + 104) / (260 + 104))
     for name, rival in (("backward", "forward"), ("overhead", "alltoall")):
         row = rows[name]
         assert row[f"over_{rival}"] == pytest.approx(row["seconds"] / row[f"{rival}_seconds"])

@@ -155,15 +155,20 @@ class TestOnEmulatedGpus:
             assert "NCCL_DEBUG" in said(doctor(ok=False), "error", "transport")
 
     def test_a_transport_that_spoils_rows_is_an_error(self, doctor, monkeypatch):
-        move = _mpi.CudaMpiTransport.move
+        start = _mpi.CudaMpiTransport.start
 
-        def spoil(self, runtime, sends, receives):
-            move(self, runtime, sends, receives)
-            for _, rows in receives:
-                if LAST and rows.shape[1:] == (1024,):
-                    runtime.fill(rows.address + rows.nbytes - 1, 1, 1)
+        def spoil(self, streams, sends, receives):
+            wait = start(self, streams, sends, receives)
 
-        monkeypatch.setattr(_mpi.CudaMpiTransport, "move", spoil)
+            def spoiled():
+                wait()
+                for _, rows in receives:
+                    if LAST and rows.shape[1:] == (1024,):
+                        streams.runtime.fill(rows.address + rows.nbytes - 1, 1, 1)
+
+            return spoiled
+
+        monkeypatch.setattr(_mpi.CudaMpiTransport, "start", spoil)
         data = doctor(ok=WORLD.size == 1)
         assert ("cuda-mpi" in usable(data)) == (WORLD.size == 1)
         assert ("are wrong on rank" in said(data, "error", "transport")) == (WORLD.size > 1)

@@ -276,6 +276,22 @@ def test_an_nccl_error_after_a_call_has_returned_raises_at_the_next(next_call):
     check(result, {0: ["returned", line, "1"]}, succeeds=True)
 
 
+def test_an_nccl_error_in_the_last_call_fails_the_job():
+    result = job(
+        """
+        from tests.emulator import nccl
+        group, step = layer("nccl", 20, True)
+        step()
+        failure = nccl.inject(async_error=2)
+        failure.__enter__()
+        del group, step
+        """,
+        2,
+    )
+    assert result.returncode != 0, describe(result)
+    assert "NCCL failed in combine" in result.stderr, describe(result)
+
+
 def test_the_watchdog_ends_a_job_whose_nccl_transfer_stalls():
     result = job(
         """

@@ -168,6 +168,17 @@ def test_at_exit_started_calls_complete_and_lost_errors_are_shown():
     assert "start_dispatch failed, and nothing waited for it" in result.stderr, describe(result)
 
 
+def test_a_lost_error_outlives_its_group():
+    body = """
+        import gc
+        moempi.ExpertParallel(2, moempi.Group()).start_combine(None, None)
+        time.sleep(0.5)
+        gc.collect()
+        """
+    result = job(body, 2)
+    assert "start_combine failed, and nothing waited for it" in result.stderr, describe(result)
+
+
 def test_starting_needs_mpi_to_allow_a_thread():
     body = "attempt(moempi.ExpertParallel(2).start_combine, None, None)"
     result = job(body, 2, env={"MPI4PY_RC_THREAD_LEVEL": "serialized"})

@@ -41,8 +41,11 @@ def workload(device):
     maps = device.kernels.map_rows(ids, weights, 600, layout, labels=True, tally=False)
     yield from maps[:4]
     source, out = up(random.random((500, 1))), up(np.zeros((40, 1)))
-    _, faults = device.kernels.unpermute(source, maps.dense, ids, maps.weights, None, out, True)
-    yield up(faults.wait())
+    for token in range(1, 40, 4):  # Some threads run before the first, and some after.
+        bad = np.full((40, 3), -1)
+        bad[token, 1] = 600
+        given = maps.dense, up(bad), maps.weights
+        yield up(device.kernels.unpermute(source, *given, None, out, True)[1].wait())
     logits, bias = up(random.random((5, 96), np.float32)), up(random.random(96, np.float32))
     yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))

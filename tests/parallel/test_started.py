@@ -163,6 +163,40 @@ def test_results_may_be_dropped_while_in_use_and_do_not_pile_up(backend, group):
     assert max(live[30:]) < 1.5 * max(live[:30])
 
 
+@on("emulated/mpi", "emulated/nccl")
+def test_a_blocking_call_frees_the_results_that_were_dropped(backend, group):
+    model, runtime = Model(TOKENS, 512).join(backend, group), backend.runtime
+    given = inputs(model)
+
+    def live_after_a_call():
+        for _ in range(2):
+            model.ep.dispatch(*given)
+            runtime.drain()
+        gc.collect()
+        return runtime.counters.live_bytes
+
+    before = live_after_a_call()
+    batches = [model.ep.start_dispatch(*given).wait() for _ in range(8)]
+    each = backend.get(batches[0].x).nbytes
+    del batches
+    assert live_after_a_call() <= before + each // 2
+
+
+@on("emulated/mpi", "emulated/nccl")
+def test_a_side_stream_that_fails_raises_on_every_rank(backend, group, monkeypatch):
+    def refuse(stream):
+        raise RuntimeError("the GPU fell off the bus")
+
+    model = Model(TOKENS).join(backend, group)
+    given = inputs(model)
+    with monkeypatch.context() as patch:
+        if LAST:
+            patch.setattr(backend.runtime, "use_stream", refuse)
+        with pytest.raises(RuntimeError, match="fell off the bus"):
+            model.ep.start_dispatch(*given).wait()
+    model.everything()
+
+
 @on("emulated/nccl")
 def test_waiting_on_another_stream_than_the_start(backend, group):
     model, runtime = Model(TOKENS).join(backend, group), backend.runtime

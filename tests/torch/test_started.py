@@ -91,6 +91,8 @@ def test_the_profiler_sees_each_phase(group):
     with torch.profiler.profile() as profile:
         batch = dispatch(ep, *problem(group, "cpu", 0))
         ep.combine(batch.x.detach(), batch.handle)
+        ep.start_combine(batch.x.detach(), batch.handle).wait()
     names = {event.name for event in profile.events()}
     assert {"moempi.combine", "moempi.combine: reduce", "moempi.combine: agree"} <= names
+    assert {"moempi.start_combine", "moempi.wait for combine"} <= names
     assert "moempi.dispatch in grad mode: expand" in names

@@ -161,7 +161,7 @@ def test_vmap_is_refused():
 
 def test_running_out_is_a_memory_error(device):
     with pytest.raises(MemoryError, match="cannot allocate 4,503,599,627,370,496 bytes"):
-        device_of(x=torch.ones(1, device=device)).result((1 << 50,), FLOAT32)
+        device_of(x=torch.ones(1, device=device)).arrays.result((1 << 50,), FLOAT32)
 
 
 @pytest.mark.parametrize("make", [torch.ones, lambda size: np.ones(size, np.float32)])

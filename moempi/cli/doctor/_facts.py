@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import numpy as np
@@ -13,13 +14,17 @@ import numpy as np
 from moempi.cli._arrays import Arrays
 from moempi.cli._text import version_of
 from moempi.comm import _group
-from moempi.comm.transport._choice import runtime_of
 from moempi.devices import cpu
 from moempi.devices._lookup import device_of
 from moempi.devices.cpu._threads import allowed_cores, thread_count
 from moempi.devices.cuda import _cupy
 
-SETTINGS = {"MOEMPI_TRANSPORT": _group._transport, "MOEMPI_TIMEOUT": _group._timeout}
+SETTINGS: dict[str, Callable[[None], object]] = {
+    "MOEMPI_TRANSPORT": _group._transport,
+    "MOEMPI_TIMEOUT": _group._timeout,
+    "MOEMPI_NVTX": lambda _: None,
+}
+"""Each variable, with what reads it and raises if its value is bad."""
 _PACKAGES = ("moempi", "numpy", "numba", "ml_dtypes", "mpi4py")
 _LONGEST = 300
 
@@ -94,7 +99,7 @@ def look_around() -> Rank:
 def describe_gpu(arrays: Arrays) -> Gpu:
     """The GPU behind ``arrays``. Raises if it cannot be used after all."""
     from moempi.comm.transport import _nccl
-    from moempi.comm.transport._choice import local_facts
+    from moempi.comm.transport._choice import local_facts, runtime_of
 
     runtime = runtime_of(device_of(x=arrays.put(np.zeros(1, np.float32))))
     facts, version = local_facts(runtime, "auto"), None

@@ -25,7 +25,7 @@ _timed_out = threading.Event()
 def abort_job(message: str) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
-        print(f"moempi: {message}", file=sys.stderr, flush=True)
+        print(f"moempi: {message}\n", end="", file=sys.stderr, flush=True)  # One write: ranks mix.
     time.sleep(0.2)  # Launchers drop the output that they have not forwarded yet.
     if not MPI.Is_finalized():
         signal.alarm(EXIT_GRACE)  # In case aborting blocks too.
