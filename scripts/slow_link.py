@@ -5,6 +5,7 @@ docs/performance.md says what each row is.
 
 import argparse
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -115,9 +116,9 @@ def overlap(layers: Layers, repeats: int) -> list[Row]:
         for _ in range(count):
             square @ square
 
-    def beside() -> Any:
+    def beside(other: Task) -> Any:
         work = ep.start_dispatch(*layers.given)
-        multiply(count)
+        other()
         return work.wait()
 
     tasks: dict[str, Task] = {"dispatch": lambda: ep.dispatch(*layers.given)}
@@ -125,7 +126,10 @@ def overlap(layers: Layers, repeats: int) -> list[Row]:
     count = max(1, round(200 * trial["dispatch"].seconds / trial["other work"].seconds))
     tasks["other work"] = lambda: multiply(count)
     tasks["in turn"] = lambda: (ep.dispatch(*layers.given), multiply(count))
-    times = rig.race(tasks | {"started": beside}, repeats)
+    tasks["started"] = lambda: beside(lambda: multiply(count))
+    # Like a GPU's work, a sleep leaves the cores to the transfer.
+    tasks["started, beside a sleep"] = lambda: beside(lambda: time.sleep(trial["dispatch"].seconds))
+    times = rig.race(tasks, repeats)
     longer = max(times["dispatch"].seconds, times["other work"].seconds)
     return [
         {"name": f"overlap, {name}", "seconds": it.seconds, "ratio": it.seconds / longer}

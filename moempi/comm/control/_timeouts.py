@@ -12,8 +12,8 @@ from enum import Enum, auto
 LONGEST_STEP = 0.25
 """Seconds between two looks at the clock. Of a longer gap, the process was not running."""
 _NAP_AFTER = 0.05
-_BACKGROUND_NAP = 2e-4
-_BUSY_POLL = 5e-5
+_BACKGROUND_NAP = 1e-4
+_BUSY_POLL = 2e-4
 """A poll that takes longer has moved data, and there is probably more to move."""
 
 
@@ -40,7 +40,7 @@ def poll(done: Callable[[], object], timeout: float, pace: Pace) -> bool:
         if waited > timeout:
             return False
         if pace is Pace.BACKGROUND and now - start < _BUSY_POLL:
-            time.sleep(min(_BACKGROUND_NAP + waited / 1000, 0.001))
+            time.sleep(min(_BACKGROUND_NAP + waited / 20, 0.001))
         elif pace is Pace.IDLE and waited > _NAP_AFTER:
             time.sleep(min(waited / 200, 0.002))
         else:
