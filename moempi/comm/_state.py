@@ -219,7 +219,9 @@ def _raise_lost_error(progress: ProgressThread) -> None:
     job = progress.lost_error()
     if job is not None and job.error is not None:
         kind = type(job.error) if is_shared(job.error) else RuntimeError
-        message = f"an earlier start_{job.operation} failed, and its work was dropped: {job.error}"
+        dropped = "failed, and its work was dropped: "
+        first = str(job.error).rpartition(dropped)[2]  # It may have failed for a still earlier one.
+        message = f"an earlier start_{job.operation} {dropped}{first}"
         raise kind(message) from job.error
 
 

@@ -6,6 +6,7 @@ On a GPU that thread has a side stream, which waits for what the caller had queu
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 import weakref
 from collections.abc import Callable
@@ -158,7 +159,10 @@ class Job:
                 self.result = task.lend(self.result, side.lend)
         self.task, self.collected = None, True
         if self.error is not None:
-            raise self.error
+            # A copy: its traceback holds the caller's frames, and would keep their works alive.
+            raise copy.copy(self.error).with_traceback(
+                self.error.__traceback__
+            ) from self.error.__cause__
         return self.result
 
 

@@ -45,7 +45,7 @@ def test_rank_0_logs_what_was_chosen_and_why(backend, transport, monkeypatch, ca
         moempi.ExpertParallel(SIZE, group)
         moempi.all_gather(backend.put(np.ones(1)), group)
     wanted = [
-        f"on {SIZE} nodes takes 'mpi' for host arrays, since no two ranks share a node",
+        f"on {SIZE} node(s) takes 'mpi' for host arrays, since no two ranks share a node",
         "layer 1 sends tokens straight to their ranks",
         "take 'mpi' for device arrays, since CuPy cannot load libnccl",
     ] * (RANK == 0)

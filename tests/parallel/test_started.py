@@ -1,5 +1,6 @@
 """Started calls give the blocking calls' results and errors, and never wait to start."""
 
+import contextlib
 import gc
 import time
 
@@ -115,6 +116,34 @@ def test_a_dropped_works_error_raises_at_the_next_call_on_all(backend, group):
     with pytest.raises(TypeError, match=message):
         model.ep.load()
     model.everything()
+
+
+@on("cpu/shm")
+def test_works_are_dropped_with_the_frame_that_an_error_left(backend, group):
+    def step():
+        works = [ep.start_combine(np.ones((1, 1)), None) for _ in range(2)]
+        return [work.wait() for work in works]
+
+    ep = moempi.ExpertParallel(2, group)
+    gc.disable()
+    try:
+        with contextlib.suppress(TypeError):
+            step()
+        with pytest.raises(TypeError, match="an earlier start_combine failed"):
+            ep.load()
+    finally:
+        gc.enable()
+
+
+@on("cpu/shm")
+def test_a_chain_of_dropped_works_keeps_its_first_error(backend, group):
+    model = Model(TOKENS).join(backend, group)
+    x, ids, weights = inputs(model)
+    for index in range(12):
+        model.ep.start_dispatch(x if index else None, ids, weights)
+    with pytest.raises(TypeError, match="x is of type NoneType") as caught:
+        model.ep.load()
+    assert str(caught.value).count("was dropped") == 1
 
 
 def test_or_else_when_the_group_is_closed():

@@ -38,7 +38,7 @@ class Transports:
         else:
             self.host_name, reason = "shm", "some ranks share a node"
         if self._channel.rank == 0:
-            text = "a group of %d ranks on %d nodes takes %r for host arrays, since %s"
+            text = "a group of %d rank(s) on %d node(s) takes %r for host arrays, since %s"
             log.info(text, self._channel.size, len(nodes), self.host_name, reason)
 
     def open_shm(self, comm: MPI.Intracomm, ranks: list[int]) -> SharedMemory | None:
