@@ -78,7 +78,14 @@ class _Job:
     def __init__(self, words: Sequence[str], out: BinaryIO, err: BinaryIO) -> None:
         self._read = {out.fileno(): 0, err.fileno(): 0}
         self.process = subprocess.Popen(
-            words, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=out, stderr=err, process_group=0
+            words,
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            process_group=0,
+            # A shell makes its background jobs ignore interrupts, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def signal(self, number: int) -> None:

@@ -222,19 +222,21 @@ def test_abort_frees_the_stream_and_peers_hear_of_it():
         b.comm.check_async_error()
 
 
-def test_an_injected_stall_is_silent_and_ends():
+def test_an_injected_stall_is_silent_and_lasts_until_abort():
     a, b = make_ranks(2)
-    a.send([1], 1), b.recv(1, 0)
     with nccl.inject(stall=True):
-        assert poll(a, b) == [False, False]
-        assert a.comm.check_async_error() is None
+        a.send([1], 1), b.recv(1, 0)
+    assert poll(a, b) == [False, False]
+    assert a.comm.check_async_error() is None
+    a.comm.abort(), b.comm.abort()
     assert poll(a, b) == [True, True]
 
 
 def test_an_injected_error_lasts_until_abort():
     a, b = make_ranks(2)
-    a.send([1], 1), b.recv(1, 0)
+    b.recv(1, 0)
     with nccl.inject(async_error=nccl.SYSTEM_ERROR):
+        a.send([1], 1)
         assert poll(a) == [False]
     assert poll(a, b) == [False, False]
     with pytest.raises(nccl.NcclError, match="SYSTEM_ERROR"):
