@@ -4,6 +4,7 @@ The names here and in ``moempi.torch`` are public. Everything else is private.
 """
 
 from moempi.comm._group import Group
+from moempi.comm._join import join
 from moempi.comm._select import select_device
 from moempi.comm._work import Work
 from moempi.comm.collectives._allgather import all_gather, partial_allgather
@@ -30,6 +31,7 @@ __all__ = [
     "exchange_counts",
     "global_gather",
     "global_scatter",
+    "join",
     "limit_by_capacity",
     "moe_permute",
     "moe_unpermute",

@@ -15,7 +15,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,24 +106,6 @@ def load_spread(args: argparse.Namespace, group: moempi.Group) -> Any:
     for index, layer in enumerate(model.model.layers):
         layer.block_sparse_moe = make_block(index)
     return model.to(args.device).eval()
-
-
-@contextlib.contextmanager
-def in_step(model: Any, group: moempi.Group) -> Iterator[None]:
-    """Let each rank run the model as often as it needs, and then serve those that need more."""
-
-    def anyone_busy(busy: bool) -> bool:
-        return bool(moempi.all_gather(np.array(busy), group).any())
-
-    def announce(*_: object) -> None:
-        anyone_busy(True)
-
-    with model.register_forward_pre_hook(announce):
-        yield
-    nothing = torch.empty((0, model.config.hidden_size), dtype=model.dtype, device=model.device)
-    while anyone_busy(False):
-        for layer in model.model.layers:
-            layer.block_sparse_moe(nothing)
 
 
 def greedy(model: Any, prompts: list[list[int]], limit: int, logits: bool = False) -> Any:
@@ -273,7 +255,7 @@ def main() -> int:
         )
         model = load_spread(args, group)
         run = generate(
-            model, prompts[group.rank :: group.size], args, lambda: in_step(model, group)
+            model, prompts[group.rank :: group.size], args, lambda: moempi.torch.join(model)
         )
     model = None
     free_memory()

@@ -1,11 +1,13 @@
 """Everything that a group owns on one rank, and how a call on it begins and ends."""
 
 import itertools
+import mmap
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from mpi4py import MPI
 
 from moempi.comm._collective import Collective
@@ -18,7 +20,10 @@ from moempi.comm.control._channel import Channel, log
 from moempi.comm.control._diagnosis import is_shared
 from moempi.comm.control._finalize import before_finalize
 from moempi.comm.control._lifecycle import Phase
+from moempi.comm.transport._shm import Slab
 from moempi.comm.transport._transports import Transports
+from moempi.devices._dtypes import UINT8
+from moempi.devices._streams import not_capturable
 
 T = TypeVar("T")
 
@@ -34,13 +39,14 @@ class GroupState:
         self.channel = channel = Channel(comm, timeout)
         self.life, self.rank, self.size = channel.life, channel.rank, channel.size
         self.transports = Transports(channel, requested)
-        self.layers = self.dispatches = 0
+        self.layers = self.dispatches = self.fixed_layers = 0
         """How many have succeeded, which is the same on all ranks."""
         self._rounds = Rounds(channel)
         self._number = next(_numbers)
         self._thread_level = MPI.Query_thread()
         self._lock = threading.Lock() if self._thread_level == MPI.THREAD_MULTIPLE else _only_caller
         self._progress: ProgressThread | None = None
+        self._own_slab: Slab | None = None
         _states[self._number] = self
 
     def discover_nodes(self) -> None:
@@ -54,17 +60,32 @@ class GroupState:
         if shm is not None and len(self.topology.nodes) == 1:
             self._rounds.mailbox = shm.mailbox
 
+    def slab(self, nbytes: int) -> Slab | None:
+        """Likewise: room for so many bytes to go with a round, if all ranks can share it."""
+        half, shm, mailbox = -(-nbytes // 128) * 128, self.transports.shm, self._rounds.mailbox
+        if self.size == 1 and self.transports.requested != "mpi":
+            if self._own_slab is None or len(self._own_slab.halves[0]) < half:
+                try:
+                    pages = mmap.mmap(-1, half, mmap.MAP_PRIVATE)
+                except (OSError, OverflowError):
+                    return None
+                self._own_slab = Slab([np.frombuffer(pages, UINT8)], None)
+            return self._own_slab
+        memory = None if shm is None or mailbox is None else shm.slab(2 * half)
+        return None if memory is None else Slab(np.split(memory, 2), mailbox)
+
     # Calls
 
-    def run(self, operation: str, body: Callable[[Collective], T], *, pair: bool = False) -> T:
+    def run(self, operation: str, body: Callable[[Collective], T], *, agrees: bool = True) -> T:
         """Make a blocking call, after those that have been started.
 
-        An error from ``body`` before its last round raises on all ranks. A ``pair`` call has none.
+        An error from ``body`` before its last round raises on all ranks. Unless it ``agrees``,
+        it has no round in which to tell them.
         """
         with self._claim(operation):
             if self._progress is not None:
                 self._progress.drain()
-            return self._execute(operation, body, pair)
+            return self._execute(operation, body, agrees)
 
     def start(self, operation: str, prepare: Callable[[], Task[Any]]) -> Job:
         """Take a call's arguments now, and leave the rest, errors included, to another thread."""
@@ -78,7 +99,10 @@ class GroupState:
             _unfinished.add(self)
             job = Job(operation, self.life)
             try:
-                job.task = prepare()
+                task = prepare()
+                if task.device.streams.capturing():
+                    raise not_capturable(f"start_{operation}")
+                job.task = task
             except Exception as error:
                 # Its frames would keep the caller's variables alive, and so the work.
                 job.error, error.__context__ = error.with_traceback(None), None
@@ -109,11 +133,11 @@ class GroupState:
 
         self.channel.in_background = True
         try:
-            return self._execute(job.operation, body, False)
+            return self._execute(job.operation, body, True)
         finally:
             self.channel.in_background = False
 
-    def _execute(self, operation: str, body: Callable[[Collective], T], pair: bool) -> T:
+    def _execute(self, operation: str, body: Callable[[Collective], T], agrees: bool) -> T:
         channel, life = self.channel, self.life
         if life.phase is Phase.CALLING:
             self._cut_short("an interrupt")
@@ -121,10 +145,10 @@ class GroupState:
         call = Collective(self._rounds, self.transports, operation)
         try:
             try:
-                call.open = not pair
+                call.open = agrees
                 if self.transports.unfinished:
                     self.transports.check()
-                if self._progress is not None and not pair and operation != "close":
+                if self._progress is not None and agrees and operation != "close":
                     _raise_lost_error(self._progress)
                 result = body(call)
             except Exception as error:

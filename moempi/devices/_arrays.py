@@ -1,6 +1,8 @@
 """A device's memory: how a caller's arrays become buffers, and buffers results."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic
 
 from moempi.devices._buffer import Array, B, Form, Shape
@@ -44,6 +46,14 @@ class Arrays(ABC, Generic[B]):
     @abstractmethod
     def result(self, shape: Shape, dtype: DType) -> B:
         """Uninitialised memory that ``give`` can hand to the caller. Raises ``MemoryError``."""
+
+    def allocator(self, shape: Shape, dtype: DType, *, result: bool = False) -> Callable[[], B]:
+        """``empty`` or ``result``, with what can be worked out once for one form."""
+        return functools.partial(self.result if result else self.empty, shape, dtype)
+
+    @abstractmethod
+    def as_bytes(self, buffer: B) -> B:
+        """A 2-D buffer's memory as rows of uint8."""
 
     @abstractmethod
     def give(self, buffer: B, like: DType | None = None) -> Array:

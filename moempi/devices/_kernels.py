@@ -16,6 +16,7 @@ from typing import Generic, NamedTuple
 from moempi.devices._arrays import Arrays
 from moempi.devices._buffer import B
 from moempi.devices._dtypes import DType, HostArray
+from moempi.devices._fixed import FixedKernels, FixedLayout
 from moempi.devices._streams import Readback
 
 NO_FAULT = -1
@@ -359,6 +360,12 @@ class Kernels(ABC, Generic[B]):
         and then ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1. ``weights`` and ``dots`` are ``[R]``
         in the wide dtype. Both outputs are zeroed at negative labels.
         """
+
+    @abstractmethod
+    def fixed(
+        self, layout: FixedLayout, status: B, load: B, heartbeat: HostArray | None
+    ) -> FixedKernels[B]:
+        """The kernels of an exchange with fixed shapes."""
 
     # Gating and FP8
 

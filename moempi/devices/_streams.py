@@ -48,7 +48,18 @@ Loan: TypeAlias = Callable[[], Event | None]
 which the stream that allocated the memory must wait for before the loan is dropped."""
 
 
+def not_capturable(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} waits for the GPU or for other ranks, so it cannot be captured in a CUDA graph; "
+        "capture the calls of ep.fixed over 'nccl', or moe_permute and moe_unpermute with "
+        "check=False and a buffer size"
+    )
+
+
 class Streams:
+    capturing: Callable[[], bool] = bool
+    """Whether the current stream's work is being recorded in a graph, and not run."""
+
     def current(self) -> Hashable:
         """A name for the current stream, which other array libraries on the device share."""
         return None
@@ -77,3 +88,27 @@ class Streams:
 
     def synchronize(self) -> None:
         """Block until the current stream's work so far is done."""
+
+
+class StreamOrder:
+    """Orders the calls that use some buffers, whatever their streams. A graph's replays are not."""
+
+    def __init__(self, streams: Streams) -> None:
+        """The current stream has made the buffers."""
+        self._streams, self._end = streams, streams.record()
+        self._home = self._latest = streams.current()
+
+    def enter(self) -> None:
+        streams = self._streams
+        if streams.current() != self._latest and not streams.capturing():
+            streams.wait(self._end)
+
+    def leave(self, owner: object, origin: Hashable = None) -> Hashable:
+        """End a call, and name its stream. ``origin`` made any of ``owner``'s other buffers."""
+        streams = self._streams
+        stream, captured = streams.current(), streams.capturing()
+        if captured or stream != self._home or origin not in (None, stream):
+            streams.hold(owner)
+        if not captured:
+            self._latest, self._end = stream, streams.record()
+        return stream

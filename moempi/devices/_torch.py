@@ -162,7 +162,7 @@ class TorchHostArrays(CpuArrays):
             _ask_for_huge_pages(tensor)
         return np.asarray(_Lender(tensor, shape, dtype.itemsize)).view(dtype)
 
-    duplicate = Arrays.duplicate
+    allocator, duplicate = Arrays.allocator, Arrays.duplicate
 
     def give(self, buffer: HostArray, like: DType | None = None) -> Array:
         theirs = TORCH_DTYPES.get(buffer.dtype)

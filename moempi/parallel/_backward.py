@@ -15,6 +15,7 @@ from moempi.parallel._exchange import Outbound, SlotValues
 from moempi.parallel._inputs import Layer
 from moempi.parallel._plan import Handle
 from moempi.parallel._slots import slots_of
+from moempi.parallel._small import full_plan
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -24,7 +25,7 @@ def dispatch_backward(
     call: Collective, layer: Layer, grad_rows: Array, handle: Handle, grad_weights: Array | None
 ) -> tuple[Array, Array | None]:
     device = device_of(grad_rows=grad_rows, grad_weights=grad_weights)
-    plan = _inputs.plan_of(handle, layer, device)
+    plan = full_plan(handle, layer, device)
     _inputs.borrow(call, device, plan)
     rows, dtype = _inputs.take_expert_rows(device, "grad_rows", grad_rows, plan)
     home = None
@@ -46,7 +47,7 @@ def combine_backward(
     call: Collective, layer: Layer, grad_out: Array, y: Array, handle: Handle, weighted: bool
 ) -> tuple[Array, Array | None]:
     device = device_of(grad_out=grad_out, y=y)
-    arrays, plan = device.arrays, _inputs.plan_of(handle, layer, device)
+    arrays, plan = device.arrays, full_plan(handle, layer, device)
     _inputs.borrow(call, device, plan)
     weighted = as_flag("weighted", weighted)
     rows, dtype = _inputs.take_expert_rows(device, "y", y, plan)

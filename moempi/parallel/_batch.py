@@ -35,6 +35,26 @@ class Batch:
     def segments(self) -> Iterator[tuple[int, slice]]:
         """Each local expert's global id and the slice of its real rows, empty experts included."""
         plan = self.handle._plan
-        runs = plan.experts.local_experts, plan.layout.offsets.tolist(), plan.layout.counts.tolist()
+        runs = plan.experts.local_experts, *(it.tolist() for it in plan.runs())
         for expert, start, count in zip(*runs, strict=False):
             yield expert, slice(start, start + count)
+
+
+class FixedBatch(Batch):
+    """``counts`` and ``offsets`` are read from the device each time, as a replay changes them."""
+
+    __slots__ = ()
+
+    def __init__(self, *fields: Array) -> None:
+        self.x, self.weights, self.scale, self.device_offsets, self.topk_idx, self.handle = fields
+
+    @property
+    def offsets(self) -> HostArray:  # type: ignore[override]
+        return self.handle._plan.runs()[0]
+
+    @property
+    def counts(self) -> HostArray:  # type: ignore[override]
+        return self.handle._plan.runs()[1]
+
+    def __repr__(self) -> str:
+        return f"<batch of {len(self.x)} fixed rows>"

@@ -10,10 +10,10 @@ from moempi.devices._buffer import Array, Buffer
 from moempi.devices._device import Device
 from moempi.devices._dtypes import wide_float
 from moempi.devices._lookup import device_of
-from moempi.parallel import _inputs
+from moempi.parallel import _inputs, _small
 from moempi.parallel._exchange import Inbound, far_blocks
 from moempi.parallel._inputs import Layer
-from moempi.parallel._plan import Handle, Hop, Plan, Relay
+from moempi.parallel._plan import Handle, Hop, Plan, PostedPlan, Relay
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -24,15 +24,21 @@ class Combine:
 
     def __init__(self, layer: Layer, y: Array, handle: Handle, weighted: bool) -> None:
         self.device = device = device_of(y=y)
-        self._layer, self._plan = layer, _inputs.plan_of(handle, layer, device)
+        self._layer, self._handle = layer, handle
+        self._plan = _inputs.plan_of(handle, layer, device)
         self._rows, self._dtype = _inputs.take_expert_rows(device, "y", y, self._plan)
         self._weighted = as_flag("weighted", weighted)
 
     def run(self, call: Collective) -> Array:
         device, plan, y = self.device, self._plan, self._rows
+        signature = _inputs.sum_signature(y.dtype, y.shape[1], self._weighted, False)
+        if isinstance(plan, PostedPlan):
+            out = _small.combine(call, device, plan, y, self._weighted, signature)
+            if out is not None:
+                return device.arrays.give(out, self._dtype)
+            plan = _small.full_plan(self._handle, self._layer, device)
         _inputs.borrow(call, device, plan)
         total = start_sum(device, self._layer, plan, y, self._weighted)
-        signature = _inputs.sum_signature(y.dtype, y.shape[1], self._weighted, False)
         call.prepare(device, total, signature, plan.serial)
         return device.arrays.give(total.run(call), self._dtype)
 

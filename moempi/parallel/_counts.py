@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from moempi.devices._arguments import check_routes, check_rows
-from moempi.devices._buffer import Buffer
+from moempi.devices._buffer import Buffer, Shape
 from moempi.devices._device import Device
-from moempi.devices._dtypes import INT32, INT64, HostArray
+from moempi.devices._dtypes import INT32, INT64, DType, HostArray
 from moempi.devices._kernels import NO_FAULT, Routes
 from moempi.parallel._expert_map import ExpertMap, Paths, Tables
-from moempi.parallel._plan import Hop, Relay, Splits
-from moempi.parallel._slots import slot_splits
+from moempi.parallel._inputs import Layer
+from moempi.parallel._plan import Hop, Layout, Plan, Relay, Splits
+from moempi.parallel._slots import map_slots, slot_splits
 
 TOKENS, TOTAL, START, COUNT, SLOT_START, EXPERTS = range(6)
 """What a rank tells each peer: its T; the tokens that it sends in all, where the peer's start, and
@@ -67,6 +68,49 @@ def count_routes(
         for_nodes[:, 0] = node_counts
         numbers = np.concatenate([numbers, for_nodes[experts.node_of]], axis=1)
     return Counted(routes, sent, send, by_node, numbers, tables)
+
+
+def make_plan(
+    layer: Layer,
+    device: Device,
+    paths: Paths,
+    mine: Counted,
+    theirs: HostArray,
+    weights: Buffer,
+    serial: int,
+    leading: Shape,
+    id_dtype: DType,
+) -> tuple[Plan, HostArray]:
+    """The plan, whose maps the exchange will fill, and any table for the relay."""
+    experts, empty = layer.experts, device.arrays.empty
+    layout = Layout(theirs[:, EXPERTS : EXPERTS + len(experts.local_experts)], layer.alignment)
+    direct, relay, table = direct_hop(device, paths, mine, theirs), None, theirs
+    if mine.by_node is not None:
+        relay, table = plan_relay(device, experts, mine.by_node[1], direct, theirs)
+    plan = Plan(
+        experts=experts,
+        paths=paths,
+        device=device,
+        serial=serial,
+        leading=leading,
+        num_rows=layout.num_rows,
+        id_dtype=id_dtype,
+        routes=mine.routes,
+        sent=mine.sent,
+        layout=layout,
+        direct=direct,
+        relay=relay,
+        tokens=empty((direct.recv.total,), INT32),
+        rows=empty((direct.recv.total, weights.shape[1]), INT32),
+        weights=empty((layout.num_rows,), weights.dtype),
+        labels=empty((layout.num_rows,), INT32) if layout.padded else None,
+    )
+    if layer.rank_invariant:
+        known = experts, paths, mine.routes, mine.sent, layout
+        starts = theirs[:, SLOT_START].tolist()
+        slots, packed = map_slots(device, *known, weights=weights, their_starts=starts)
+        plan.slot_sum = None if packed is None else (slots, packed)
+    return plan, table
 
 
 def direct_hop(device: Device, paths: Paths, mine: Counted, theirs: HostArray) -> Hop:

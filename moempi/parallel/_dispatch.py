@@ -9,24 +9,16 @@ import numpy as np
 
 from moempi.devices._buffer import Array, Buffer
 from moempi.devices._device import Device
-from moempi.devices._dtypes import INT32, HostArray, signed
+from moempi.devices._dtypes import HostArray, signed
 from moempi.devices._kernels import Segments
 from moempi.devices._lookup import device_of
-from moempi.parallel import _capacity, _inputs
+from moempi.parallel import _capacity, _inputs, _small
 from moempi.parallel._batch import Batch
-from moempi.parallel._counts import (
-    EXPERTS,
-    SLOT_START,
-    Counted,
-    count_routes,
-    direct_hop,
-    plan_relay,
-)
+from moempi.parallel._counts import count_routes, make_plan
 from moempi.parallel._exchange import Metadata, Outbound
-from moempi.parallel._expert_map import Paths
 from moempi.parallel._inputs import Layer
 from moempi.parallel._plan import Handle, Layout, Plan
-from moempi.parallel._slots import map_slots, upload_tables
+from moempi.parallel._slots import upload_tables
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -59,9 +51,20 @@ class Dispatch:
         # A token with one slot goes to one rank anyway.
         paths = experts.relayed if layer.relays and given.ids.shape[1] > 1 else experts.direct
 
+        posted = _small.post(layer, device, given) if device.on_host else None
+        if posted is not None:
+            call.flags |= call.POSTED
+            call.agree(device, None, given.signature)
+            if not call.flags & call.COUNTED:
+                return _small.receive(call, layer, given, *posted)
+
         call.phase("count")
         mine = wanted = count_routes(device, experts, paths, given.ids, layer.rank_invariant)
-        theirs = call.agree(device, mine.numbers, given.signature)
+        if posted is None:
+            call.flags |= call.COUNTED
+            theirs = call.agree(device, mine.numbers, given.signature)
+        if call.flags & call.POSTED:
+            theirs = call.swap(mine.numbers)
         if given.capacity is not None:
             call.phase("drop")
             kept = _capacity.apply(call, experts, paths, given, mine, theirs)
@@ -70,7 +73,9 @@ class Dispatch:
                 theirs = call.swap(mine.numbers)
 
         call.phase("plan")
-        plan, table = self._plan(paths, mine, theirs)
+        id_dtype = given.ids.dtype if given.capacity is None else signed(given.ids.dtype)
+        facts = layer.state.dispatches + 1, given.leading, id_dtype
+        plan, table = make_plan(layer, device, paths, mine, theirs, given.weights, *facts)
         layout, relay = plan.layout, plan.relay
         node_starts: list[HostArray | list[int]] = (
             [] if relay is None else [relay.send.starts, table]
@@ -115,39 +120,7 @@ class Dispatch:
             plan.made = device.streams.current(), device.streams.record()
         layer.state.dispatches += 1
         np.add(layer.load, wanted.sent, out=layer.load)
-        return _batch(arrays.give, Handle(plan), outs, weights, offsets, ids)
-
-    def _plan(self, paths: Paths, mine: Counted, theirs: HostArray) -> tuple[Plan, HostArray]:
-        """The plan, whose maps the exchange will fill, and any table for the relay."""
-        layer, device, given = self._layer, self.device, self._given
-        experts, empty, topk = layer.experts, device.arrays.empty, given.ids.shape[1]
-        layout = Layout(theirs[:, EXPERTS : EXPERTS + len(experts.local_experts)], layer.alignment)
-        direct, relay, table = direct_hop(device, paths, mine, theirs), None, theirs
-        if mine.by_node is not None:
-            relay, table = plan_relay(device, experts, mine.by_node[1], direct, theirs)
-        plan = Plan(
-            experts=experts,
-            paths=paths,
-            device=device,
-            serial=layer.state.dispatches + 1,
-            leading=given.leading,
-            id_dtype=given.ids.dtype if given.capacity is None else signed(given.ids.dtype),
-            routes=mine.routes,
-            sent=mine.sent,
-            layout=layout,
-            direct=direct,
-            relay=relay,
-            tokens=empty((direct.recv.total,), INT32),
-            rows=empty((direct.recv.total, topk), INT32),
-            weights=empty((layout.num_rows,), given.weights.dtype),
-            labels=empty((layout.num_rows,), INT32) if layout.padded else None,
-        )
-        if layer.rank_invariant:
-            known = experts, paths, mine.routes, mine.sent, layout
-            starts = theirs[:, SLOT_START].tolist()
-            slots, weights = map_slots(device, *known, weights=given.weights, their_starts=starts)
-            plan.slot_sum = None if weights is None else (slots, weights)
-        return plan, table
+        return _batch(arrays.give, Handle(plan), layout, outs, weights, offsets, ids)
 
     def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:
         batch.x, batch.weights, batch.topk_idx = map(lend, (batch.x, batch.weights, batch.topk_idx))
@@ -160,7 +133,7 @@ def redispatch(
     call: Collective, layer: Layer, x: Array, handle: Handle, scale: Array | None
 ) -> Batch:
     device = device_of(x=x, scale=scale)
-    plan = _inputs.plan_of(handle, layer, device)
+    plan = _small.full_plan(handle, layer, device)
     _inputs.borrow(call, device, plan)
     signature, sources = _inputs.take_redispatch(device, x, scale, plan.leading)
     outs, weights, ids = _results(device, plan, sources)
@@ -177,7 +150,7 @@ def redispatch(
             list(zip(arrays, outs, strict=True)), plan.rows[span], index, labels
         )
         labels = None
-    return _batch(device.arrays.give, handle, outs, weights, offsets, ids)
+    return _batch(device.arrays.give, handle, plan.layout, outs, weights, offsets, ids)
 
 
 def _results(
@@ -194,12 +167,13 @@ def _results(
 def _batch(
     give: Callable[[Buffer], Array],
     handle: Handle,
+    layout: Layout,
     outs: list[Buffer],
     weights: Buffer,
     offsets: Buffer,
     ids: Buffer,
 ) -> Batch:
     # The caller gets copies, so that nothing done to a batch can change its handle.
-    layout, scale = handle._plan.layout, give(outs[1]) if len(outs) > 1 else None
+    scale = give(outs[1]) if len(outs) > 1 else None
     on_host = layout.counts.copy(), layout.offsets.copy()
     return Batch(give(outs[0]), give(weights), scale, *on_host, give(offsets), give(ids), handle)

@@ -26,11 +26,13 @@ from moempi.devices._buffer import Array, Buffer, Form, Shape
 from moempi.devices._device import Device
 from moempi.devices._dtypes import DType, HostArray
 from moempi.parallel._expert_map import ExpertMap
-from moempi.parallel._plan import Handle, Plan
+from moempi.parallel._plan import Handle, Plan, PostedPlan
+from moempi.parallel._posts import Posts
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
     from moempi.comm._state import GroupState
+    from moempi.comm.transport._shm import Slab
 
 DROP_POLICIES = ("position", "weight")
 
@@ -47,6 +49,12 @@ class Layer(NamedTuple):
     relays: bool
     """Whether a token with several slots crosses to a node once."""
     load: HostArray
+    device_loads: list[tuple[Device, Buffer]]
+    """What the calls of ``ep.fixed`` have added to it on GPUs."""
+    slab: Slab | None
+    """For small batches, if the ranks can share one."""
+    posts: dict[tuple[int, Device], Posts | None]
+    """By a dispatch's digest."""
 
 
 class DispatchArguments(NamedTuple):
@@ -84,7 +92,7 @@ def _check_leading(name: str, shape: Shape, leading: Shape, last: str) -> None:
 
 
 @cached_check
-def _check_dispatch(
+def check_dispatch(
     forms: tuple[Signature, Form, Form, Form, Form | None], capacity: object, drop: object
 ) -> tuple[Signature, int | None]:
     layer, x, ids, weights, scale = forms
@@ -122,7 +130,7 @@ def take_dispatch(
     inspect = device.arrays.inspect
     form, scales = inspect(x), None if scale is None else inspect(scale)
     forms = layer.signature, form, inspect(topk_idx), inspect(topk_weights), scales
-    (signature, capacity), leading = _check_dispatch(forms, capacity, drop), form[0][:-1]
+    (signature, capacity), leading = check_dispatch(forms, capacity, drop), form[0][:-1]
     ids, weights = device.arrays.take_numbers(topk_idx), take_weights(device, topk_weights)
     if len(leading) != 1:
         ids, weights = as_rows(ids, len(leading)), as_rows(weights, len(leading))
@@ -144,12 +152,14 @@ def sum_signature(dtype: DType, width: int, weighted: bool, grad_weights: bool) 
     return Signature({**values, "grad_weights_argument": "given" if grad_weights else "absent"})
 
 
-def plan_of(handle: object, layer: Layer, device: Device) -> Plan:
+def plan_of(handle: object, layer: Layer, device: Device) -> Plan | PostedPlan:
     if not isinstance(handle, Handle):
         raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
     plan = handle._plan
     if plan.experts is not layer.experts:
         raise ValueError("the handle is from another ExpertParallel; pass it to that one")
+    if type(plan) is PostedPlan and plan.routing is None:
+        raise ValueError("the handle is from ep.fixed, which has only combine; pass it to that")
     if plan.device.place != device.place:
         error = ValueError if plan.device.on_host == device.on_host else TypeError
         raise error(
@@ -165,10 +175,12 @@ def borrow(call: Collective, device: Device, plan: Plan) -> None:
         call.borrow(device, plan, plan.made[1])
 
 
-def take_expert_rows(device: Device, name: str, rows: Array, plan: Plan) -> tuple[Buffer, DType]:
+def take_expert_rows(
+    device: Device, name: str, rows: Array, plan: Plan | PostedPlan
+) -> tuple[Buffer, DType]:
     """Summable ``[R, H]`` rows, and the dtype that they came in."""
     form = device.arrays.inspect(rows)
-    _check_expert_rows(name, form, plan.layout.num_rows)
+    _check_expert_rows(name, form, plan.num_rows)
     return device.arrays.take_numbers(rows), form[1]
 
 

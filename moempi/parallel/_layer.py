@@ -18,8 +18,10 @@ from moempi.parallel._batch import Batch
 from moempi.parallel._combine import Combine
 from moempi.parallel._dispatch import Dispatch, redispatch
 from moempi.parallel._expert_map import ExpertMap, as_owners, describe_owners
+from moempi.parallel._fixed import Fixed
 from moempi.parallel._inputs import Layer
 from moempi.parallel._plan import Handle
+from moempi.parallel._small import SLAB_BYTES
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -84,7 +86,8 @@ class ExpertParallel:
             relays = expert_map.relay_saves or (by_node and 1 < len(nodes) < state.size)
             if state.rank == 0 and len(nodes) > 1:
                 logging.getLogger("moempi").info(_RELAYS if relays else _DIRECT, state.layers)
-            return Layer(state, signature, expert_map, multiple, invariant, by_node, relays, load)
+            options, slab = (multiple, invariant, by_node), state.slab(SLAB_BYTES * state.size)
+            return Layer(state, signature, expert_map, *options, relays, load, [], slab, {})
 
         self._layer = state.run("ExpertParallel", make)
 
@@ -197,6 +200,26 @@ class ExpertParallel:
         given = self._layer, grad_out, y, handle, weighted
         return self._state.run("combine_backward", lambda call: combine_backward(call, *given))
 
+    def fixed(
+        self,
+        like: Array,
+        k: int,
+        max_tokens: int,
+        *,
+        max_rows: int | None = None,
+        fp8: bool = False,
+    ) -> Fixed:
+        """Agree and allocate, once, for calls whose shapes do not depend on the routes.
+
+        Args:
+            like: Any array with the tokens' width, dtype, kind and device.
+            k: Slots a token.
+            max_tokens: The most tokens that a rank passes in one call.
+            max_rows: The rows of ``batch.x``; by default as many as any routing can need.
+            fp8: Whether ``dispatch`` quantizes the tokens.
+        """
+        return Fixed(self._layer, like, k, max_tokens, max_rows, fp8)
+
     def load(self, reset: bool = False) -> HostArray:
         """``[E]`` int64 slots that named each expert since the last reset, on all ranks together.
 
@@ -206,9 +229,10 @@ class ExpertParallel:
 
         def add_up(call: Collective) -> HostArray:
             call.sign(None, {**layer.signature.values, "reset_flag": as_flag("reset", reset)})
-            total = call.add_up(layer.load)
+            on_gpus = sum(device.arrays.download(load) for device, load in layer.device_loads)
+            total = call.add_up(layer.load + on_gpus)
             if reset:
-                layer.load[:] = 0
+                layer.load[:] = -on_gpus
             return total
 
         return self._state.run("load", add_up)

@@ -10,9 +10,11 @@ from moempi.devices._arguments import check_rows
 from moempi.devices._buffer import Buffer, Shape
 from moempi.devices._device import Device
 from moempi.devices._dtypes import INT64, DType, HostArray
+from moempi.devices._fixed import FixedMaps
 from moempi.devices._kernels import Routes
 from moempi.devices._streams import Event
 from moempi.parallel._expert_map import ExpertMap, Paths
+from moempi.parallel._posts import Posts
 
 
 class Splits:
@@ -113,6 +115,7 @@ class Plan:
     serial: int
     leading: Shape
     """The tokens' axes."""
+    num_rows: int
     id_dtype: DType
     routes: Routes[Buffer]
     """After drops."""
@@ -137,12 +140,40 @@ class Plan:
     made: tuple[Hashable, Event] | None = None
     """On a GPU, the stream that made the plan, and the point at which it had."""
 
+    def runs(self) -> tuple[HostArray, HostArray]:
+        """The local experts' offsets and counts."""
+        return self.layout.offsets, self.layout.counts
 
-@dataclass(eq=False, repr=False)
+
+@dataclass(eq=False, repr=False, slots=True)
+class PostedPlan:
+    """The plan of the exchange with fixed shapes. Fields that ``Plan`` also has mean the same."""
+
+    experts: ExpertMap
+    device: Device
+    serial: int
+    leading: Shape
+    num_rows: int
+    posts: Posts
+    maps: FixedMaps[Buffer]
+    routing: HostArray | None
+    """All ranks' routing, from which a small batch can get a full plan. None for ``ep.fixed``."""
+    id_dtype: DType
+    full: Plan | None = None
+    stream: Hashable = None
+    """On a GPU, the one that made it."""
+
+    def runs(self) -> tuple[HostArray, HostArray]:
+        """As they are now on the device."""
+        runs = self.device.arrays.download(self.posts.kernels.runs(self.maps)).astype(INT64)
+        return runs[: len(runs) // 2 + 1], runs[len(runs) // 2 + 1 :]
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Handle:
     """The routes of one dispatch. It is opaque, and can be used any number of times."""
 
-    _plan: Plan
+    _plan: Plan | PostedPlan
 
     def __repr__(self) -> str:
         return f"<handle of dispatch {self._plan.serial}>"

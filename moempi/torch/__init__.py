@@ -10,6 +10,7 @@ from moempi.torch._combine import combine, start_combine
 from moempi.torch._dispatch import dispatch, start_dispatch
 from moempi.torch._gate import topk_gate
 from moempi.torch._gradients import average_gradients
+from moempi.torch._join import join
 from moempi.torch._module import MoE
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "average_gradients",
     "combine",
     "dispatch",
+    "join",
     "start_combine",
     "start_dispatch",
     "topk_gate",

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,22 @@ def test_a_ring_in_place(backend, transport, first_call, monkeypatch):
             assert moempi.partial_sendrecv(x, NEXT, x, PREVIOUS, 3, 2, group) is x
             assert_same(backend.get(x), with_piece(array(RANK), array((RANK - step) % SIZE), 2))
         still_works(backend, group)
+
+
+@several_ranks
+@on("cpu/shm")
+def test_a_sender_may_be_a_whole_call_ahead(backend, group, monkeypatch):
+    """A small message leaves at once, so its sender's next offer can come with the first."""
+    channel = group._state.channel
+    tell = channel.tell
+    if RANK == 0:
+        for value in 1, 2:
+            moempi.partial_send(np.full(2, value), 1, 1, 0, group)
+    elif RANK == 1:
+        monkeypatch.setattr(channel, "tell", lambda *it: tell(*it) or time.sleep(0.3))
+        for value in 1, 2:
+            assert (moempi.partial_recv(np.zeros(2, int), 0, 1, 0, group) == value).all()
+    still_works(backend, group)
 
 
 @several_ranks

@@ -128,7 +128,10 @@ def groupEnd():
         raise error
     if transfers:
         communicator, stream = target
-        communicator._queue(stream, transfers)
+        if stream.graph is None:
+            communicator._queue(stream, transfers)
+        else:
+            communicator._capture(stream, transfers)
 
 
 class NcclCommunicator:
@@ -159,6 +162,7 @@ class NcclCommunicator:
         self._status = 0
         self._unfinished = 0
         self._stream = self._runner = None
+        self._connected, self._graphs = set(), weakref.WeakSet()
 
     def size(self):
         return len(self._live().links) + 1
@@ -196,6 +200,8 @@ class NcclCommunicator:
 
     def _close(self, how):
         if self._matcher:
+            if self._graphs:
+                raise DeviceFault(f"deadlock: {how}() waits until the graphs that use it are gone")
             calls[how] += 1
             self._matcher = None
             self._disconnect()
@@ -228,7 +234,14 @@ class NcclCommunicator:
         finally:
             groupEnd()
 
+    def _capture(self, stream, transfers):
+        if not self._connected.issuperset((it.sending, it.peer) for it in transfers):
+            raise DeviceFault("NCCL cannot connect to a peer while the stream is being captured")
+        self._graphs.add(stream.graph)
+        stream.graph.add(stream, lambda: self._queue(self._runtime.current_stream, transfers))
+
     def _queue(self, stream, transfers):
+        self._connected.update((it.sending, it.peer) for it in transfers)
         own = [transfer.sending for transfer in transfers if transfer.peer == self.rank_id()]
         if 2 * sum(own) != len(own):
             raise _error(INVALID_USAGE, "a send to oneself needs its receive in the same group")

@@ -16,6 +16,7 @@ from moempi.devices._dtypes import UINT8
 from moempi.devices.cuda._runtime import Runtime
 from tests.emulator.array import EmulatedArray
 from tests.emulator.core import PINNED, DeviceFault
+from tests.emulator.graph import CapturedEvent, Graph
 from tests.emulator.kernel import compiled_kernel
 from tests.emulator.memory import Block, Owner, PinnedOwner, allocation_at, block_at
 from tests.emulator.stream import Event, Stream
@@ -107,7 +108,10 @@ class EmulatedRuntime(Runtime):
         counters.allocations += 1
         counters.live_bytes += nbytes
         counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
-        return block.address, Owner(block, lambda block: self._drop(block, stream))
+        owner = Owner(block, lambda block: self._drop(block, stream))
+        if stream.graph is not None:
+            stream.graph.pool.append(owner)
+        return block.address, owner
 
     def _drop(self, block, stream):
         def free():
@@ -139,6 +143,7 @@ class EmulatedRuntime(Runtime):
 
         if operator.index(nbytes) < 0:
             raise DeviceFault(f"cannot pin {nbytes} bytes")
+        self._refuse_capture("allocating pinned memory")
         owner = PinnedOwner(Block(nbytes, PINNED), free)
         self.counters.pinned_bytes += nbytes
         return np.asarray(owner)
@@ -146,6 +151,7 @@ class EmulatedRuntime(Runtime):
     def kernel(self, source, name):
         compiled = compiled_kernel(source, name)
 
+        @self._captured
         def launch(grid, block, arguments):
             moment = self.current_stream.tick()
             step = compiled.prepare(grid, block, arguments, self.index, self.seed, moment)
@@ -156,6 +162,9 @@ class EmulatedRuntime(Runtime):
         return launch
 
     def copy(self, out, source, nbytes):
+        self._captured(self._copy)(out, source, nbytes)
+
+    def _copy(self, out, source, nbytes):
         if not nbytes:
             return
         ends = {"a copy's destination": out, "a copy's source": source}
@@ -179,6 +188,9 @@ class EmulatedRuntime(Runtime):
         self.current_stream.submit(step)
 
     def fill(self, out, byte, nbytes):
+        self._captured(self._fill)(out, byte, nbytes)
+
+    def _fill(self, out, byte, nbytes):
         if not 0 <= operator.index(byte) <= 255:
             raise DeviceFault(f"a fill's value is {byte}, which is no byte")
         if not nbytes:
@@ -196,14 +208,45 @@ class EmulatedRuntime(Runtime):
 
     def record(self):
         self.counters.events += 1
-        return Event(self.current_stream, self.counters)
+        stream = self.current_stream
+        return Event(stream, self.counters) if stream.graph is None else stream.graph.record(stream)
 
     def wait(self, event):
-        self.current_stream.wait(event)
+        stream = self.current_stream
+        if isinstance(event, CapturedEvent):
+            event.graph.wait(stream, event)
+        else:
+            self._refuse_capture("a wait for an event from outside the graph")
+            stream.wait(event)
 
     def synchronize(self):
+        self._refuse_capture("synchronizing")
         self.counters.waits += 1
         self.current_stream.drain()
+
+    def capturing(self):
+        return self.current_stream.graph is not None
+
+    def hold_for_graph(self, owner):
+        if self.capturing():
+            self.current_stream.graph.held.append(owner)
+        return self.capturing()
+
+    def _refuse_capture(self, what):
+        if self.capturing():
+            raise DeviceFault(f"{what} is not permitted while the stream is being captured")
+
+    def _captured(self, queue):
+        """A function that queues work, as one that adds it to the graph during a capture."""
+
+        def call(*arguments):
+            stream = self.current_stream
+            if stream.graph is None:
+                queue(*arguments)
+            else:
+                stream.graph.add(stream, lambda: queue(*arguments))
+
+        return call
 
     def stream(self):
         return self.current_stream.handle
@@ -251,6 +294,16 @@ class EmulatedRuntime(Runtime):
     @property
     def current_stream(self):
         return self.streams[_current.streams.get(self, 0)]
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Record the current stream's work in a ``Graph`` for a block."""
+        graph = Graph(self)
+        try:
+            yield graph
+            graph.check_joined()
+        finally:
+            graph.end()
 
     def drain(self):
         """Finish the work on all streams and raise any fault, without counting a wait."""

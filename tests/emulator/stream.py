@@ -48,6 +48,8 @@ class Stream:
         self._clock = {handle: 0}
         self._steps = collections.deque()
         self._fault = None
+        self.graph = None
+        """Set while it is being captured."""
 
     def tick(self):
         """The moment of the work that is queued next."""

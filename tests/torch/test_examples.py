@@ -92,7 +92,7 @@ def test_granite_gives_transformers_tokens_and_logits(count, granite, tiny_model
     prompts = [list(range(1 + index, 2 + 2 * index)) for index in range(count)]
     model = granite.load_spread(args, group)
     mine = slice(group.rank, None, group.size)
-    run = granite.generate(model, prompts[mine], args, lambda: granite.in_step(model, group))
+    run = granite.generate(model, prompts[mine], args, lambda: moempi.torch.join(model))
     wanted, _ = granite.run_reference(args, prompts)
 
     assert count == 1 or len({len(answer) for answer in wanted.tokens}) > 2

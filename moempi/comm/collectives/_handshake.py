@@ -11,6 +11,7 @@ from typing import Any
 
 from moempi.comm._collective import Collective
 from moempi.comm.collectives._pieces import check_out, piece, piece_size
+from moempi.comm.control._channel import Offer
 from moempi.comm.control._diagnosis import (
     Report,
     diagnose,
@@ -96,9 +97,9 @@ class Handshake:
         waiting = [half for half in self._halves if half.peer != channel.rank]
         if len(waiting) < len(self._halves) and self._problem is None:
             self._loop_back()
-        common = {"alone": len(self._halves) == 1, "begun": channel.begun}
+        common = len(self._halves) == 1, channel.begun
         for peer in {half.peer for half in waiting}:
-            mine = {it.role: {"report": it.report, **common} for it in waiting if it.peer == peer}
+            mine = [(it.role, it.report, *common) for it in waiting if it.peer == peer]
             channel.tell(peer, "offers", mine)
         together: list[_Half] = []
         while waiting:
@@ -108,11 +109,11 @@ class Handshake:
             if error is not None:
                 self._errors.append(error)
                 # A peer that makes two calls for these halves raises now, and skips its second.
-                if offer["alone"]:
+                if offer is not None and offer.alone:
                     waiting = [other for other in waiting if other.peer != half.peer]
                 elif len(self._halves) == 1:
-                    channel.offers.pop((half.peer, half.role), None)
-            elif offer is not None and offer["alone"]:
+                    channel.take_offer(half.peer, half.role)
+            elif offer is not None and offer.alone:
                 self._move([half])  # That peer's next call may be what the other half waits for.
             elif offer is not None:
                 together.append(half)
@@ -137,7 +138,7 @@ class Handshake:
         self.device.arrays.copy(send.piece, receive.piece)
         self.device.arrays.put_back(receive.whole, receive.array)
 
-    def _next_offer(self, waiting: list[_Half]) -> tuple[_Half, Any]:
+    def _next_offer(self, waiting: list[_Half]) -> tuple[_Half, Offer | None]:
         """A half whose peer has answered, and the answer: None if it is in a collective."""
         channel, found = self._channel, []
 
@@ -150,31 +151,30 @@ class Handshake:
 
         channel.wait(answered, lambda: [half.peer for half in waiting], Pace.IDLE)
         half, offer = found[0]
-        channel.comm.Iprobe()  # The offer is stale if its sender has timed out since.
-        channel.check_peers()
+        channel.check_round()  # The offer is stale if its sender has timed out since.
         channel.check_notices(lambda rank, notice: rank == half.peer and notice.timed_out)
         return half, offer
 
-    def _answer(self, waiting: list[_Half]) -> list[tuple[_Half, Any]]:
-        channel, offers = self._channel, self._channel.offers
+    def _answer(self, waiting: list[_Half]) -> list[tuple[_Half, Offer | None]]:
+        channel = self._channel
         for half in waiting:
-            if (half.peer, _OPPOSITE[half.role]) in offers:
-                return [(half, offers.pop((half.peer, _OPPOSITE[half.role])))]
+            if offer := channel.take_offer(half.peer, _OPPOSITE[half.role]):
+                return [(half, offer)]
         for half in waiting:
             if channel.ahead.get(half.peer, 0) > channel.begun:
                 self._in_collective.add(half.peer)
                 return [(half, None)]
             # A lone call in the same role waits for this rank, as this rank does for it.
-            if offers.get((half.peer, half.role), {}).get("alone"):
-                return [(half, offers.pop((half.peer, half.role)) | {"clash": True})]
+            if offer := channel.take_offer(half.peer, half.role, if_alone=True):
+                return [(half, offer)]
         return []
 
-    def _diagnose(self, half: _Half, offer: Any) -> Exception | None:
-        if offer.get("clash"):
+    def _diagnose(self, half: _Half, offer: Offer) -> Exception | None:
+        if offer.role == half.role:
             low, high = sorted((self._channel.rank, half.peer))
             both = f"rank {low} and rank {high} both wait to {half.role}"
             return shared(ValueError(f"{both}; swap one's calls, or use partial_sendrecv"))
-        return diagnose({self._channel.rank: half.report, half.peer: offer["report"]})
+        return diagnose({self._channel.rank: half.report, half.peer: offer.report})
 
     def _move(self, halves: list[_Half]) -> None:
         # Setting a transport up blocks, and so does a transfer on its own. Taking halves in one

@@ -49,7 +49,7 @@ def _transfer(
     from moempi.comm.collectives._handshake import Handshake
 
     outcome = state_of(group).run(
-        operation, lambda call: Handshake(call, halves, num_parts, part).run(), pair=True
+        operation, lambda call: Handshake(call, halves, num_parts, part).run(), agrees=False
     )
     if outcome is not None:
         raise outcome

@@ -80,10 +80,12 @@ class Watchdog:
         self.now = 0.0
         """The seconds for which it has watched, less any for which the process was stopped."""
 
-    def watch(self, key: object, seconds: float, stuck_in: Callable[[], str | None]) -> None:
-        """When so long has passed, ask from another thread what is stuck, if anything."""
+    def watch(
+        self, key: object, seconds: float, stuck_in: Callable[[], str | None], after: float = 0
+    ) -> None:
+        """Ask from another thread what has been stuck for so long: then, or else ``after``."""
         with self._lock:
-            self._deadlines[key] = (self.now + seconds, seconds, stuck_in)
+            self._deadlines[key] = (self.now + (after or seconds), seconds, stuck_in)
             if not self._running:
                 threading.Thread(target=self._run, name="moempi-watchdog", daemon=True).start()
                 self._running = True

@@ -39,22 +39,51 @@ class Rounds:
         """Set if the whole group shares one."""
         self.headers = np.zeros((channel.size, _FIXED + 5), INT64)
 
-    def alltoall(self, rows: HostArray) -> HostArray:
-        if self.mailbox is not None and rows.shape[1] <= self.mailbox.widest:
-            return self.mailbox.alltoall(rows)
-        return self.channel.alltoall(rows)
+    def open(
+        self, digest: int, serial: int, flags: int, numbers: HostArray | None
+    ) -> tuple[int | None, HostArray | None]:
+        """All ranks' flags, or None if the ranks differ; and their numbers, if those had room."""
+        mailbox, channel, headers = self.mailbox, self.channel, self.headers
+        if mailbox is not None:
+            if numbers is None or numbers.shape[1] > mailbox.widest:
+                return mailbox.round(digest, serial, flags), None
+            shown = mailbox.post(numbers)
+            return mailbox.round(digest, serial, flags), shown.copy()
+        width = _FIXED if numbers is None else _FIXED + numbers.shape[1]
+        fits = width <= headers.shape[1]
+        headers[:, :_FIXED] = digest, serial, flags
+        if numbers is not None and fits:
+            headers[:, _FIXED:width] = numbers
+        theirs = channel.alltoall(headers)
+        channel.check_round()
+        digests, serials, each = theirs[:, :_FIXED].T.tolist()
+        alike = digests.count(digest) + serials.count(serial) == 2 * channel.size
+        joined = functools.reduce(operator.or_, each) if alike else None
+        return joined, theirs[:, _FIXED:width] if fits else None
+
+    def alltoall(self, numbers: HostArray) -> HostArray:
+        if self.mailbox is not None and numbers.shape[1] <= self.mailbox.widest:
+            shown = self.mailbox.post(numbers)
+            self.mailbox.round(0, 0, 0)
+            return shown.copy()
+        theirs = self.channel.alltoall(np.ascontiguousarray(numbers))
+        self.channel.check_round()
+        return theirs
 
     def join_flags(self, flags: int) -> int:
-        if self.mailbox is None:
-            return int(self.channel.allreduce(np.array([flags], INT64), MPI.BOR)[0])
-        theirs = self.mailbox.alltoall(np.array([[flags]], INT64))
-        return int(functools.reduce(operator.or_, theirs.ravel().tolist()))
+        if self.mailbox is not None:
+            return self.mailbox.round(0, 0, flags) or 0
+        joined = int(self.channel.allreduce(np.array([flags], INT64), MPI.BOR)[0])
+        self.channel.check_round()
+        return joined
 
 
 class Agreement:
     """One rank's part in the rounds of one collective."""
 
-    FIRST_FREE_FLAG = 4
+    POSTED, COUNTED = 4, 8
+    """A dispatch's flags: some rank has put its batch in shared memory; some has sent counts."""
+    FIRST_FREE_FLAG = 16
 
     flags = 0
     """This rank's, from FIRST_FREE_FLAG up; and after a round, those of all ranks together."""
@@ -70,40 +99,47 @@ class Agreement:
     _rounds: Rounds
 
     def open_round(self, numbers: HostArray | None, serial: int, last: bool) -> HostArray:
-        """Compare signatures, and swap ``[size, n]`` numbers, of which they must settle n."""
-        channel, self._serial = self.channel, serial
-        if channel.size == 1:
-            self._opened, self.open = True, not last
-            return _NO_NUMBERS if numbers is None else numbers
-        rounds, digest = self._rounds, 0
-        for part in self.signature:
-            digest ^= part.digest
-        width = _FIXED if numbers is None else _FIXED + numbers.shape[1]
-        fits = width <= rounds.headers.shape[1]
-        if numbers is not None and fits:
-            rounds.headers[:, _FIXED:width] = numbers
-        theirs = self._swap_headers(digest, serial)
-        digests, serials, flags = theirs[:, :_FIXED].T.tolist()
-        self.flags = functools.reduce(operator.or_, flags)
-        if self.flags & FAILED or digests.count(digest) + serials.count(serial) < 2 * channel.size:
-            raise self._diagnose(None)
-        if numbers is None or fits:
-            theirs = theirs[:, _FIXED:width]
-        else:
-            theirs = rounds.alltoall(np.ascontiguousarray(numbers))
-            if numbers.shape[1] <= MOST_NUMBERS:
-                rounds.headers = np.zeros((channel.size, width), INT64)
-        self._end_round(last)
-        return theirs
+        """Compare signatures, and swap ``[size, n]`` numbers, of which they must settle n.
+
+        If any rank has ``POSTED``, no numbers are swapped.
+        """
+        channel, rounds, digest = self.channel, self._rounds, 0
+        self._serial, self._opened, self.open = serial, True, False
+        theirs = numbers
+        if channel.size > 1:
+            for part in self.signature:
+                digest ^= part.digest
+            channel.begun += 1
+            flags, theirs = rounds.open(digest, serial, self.flags, numbers)
+            if flags is None or flags & FAILED:
+                raise self._diagnose(None)
+            self.flags = flags
+            if numbers is None or flags & self.POSTED:
+                theirs = None
+            elif theirs is None:
+                theirs = rounds.alltoall(numbers)
+                if numbers.shape[1] <= MOST_NUMBERS:
+                    rounds.headers = np.zeros((channel.size, _FIXED + numbers.shape[1]), INT64)
+        self.open = not last
+        return _NO_NUMBERS if theirs is None else theirs
+
+    def meet(self, signature: Signature, serial: int) -> None:
+        """The only round of a call on host arrays whose signature names its operation."""
+        self.signature += (signature,)
+        self.open_round(None, serial, True)
 
     def commit(self) -> None:
         """The last round."""
-        self._later_round(last=True)
+        self.open = False
+        if self.channel.size > 1:
+            self.flags = self._rounds.join_flags(self.flags)
+            if self.flags & FAILED:
+                raise self._diagnose(None)
 
     def swap(self, numbers: HostArray) -> HostArray:
         """A later round that is not the last, with an all-to-all of ``[size, n]`` int64 numbers."""
-        self._later_round(last=True)
-        theirs = self._rounds.alltoall(np.ascontiguousarray(numbers))
+        self.commit()
+        theirs = self._rounds.alltoall(numbers)
         self.open = True
         return theirs
 
@@ -121,36 +157,14 @@ class Agreement:
 
     def fail(self, error: Exception) -> Exception:
         """Take part in the others' next round with an error, and return what all are to raise."""
-        self.flags |= FAILED
-        if self._opened:
-            self.open = False
-            self._rounds.join_flags(self.flags)
-        else:
-            self._swap_headers(0, 0)
-        return self._diagnose(error)
-
-    def _swap_headers(self, digest: int, serial: int) -> HostArray:
-        self._opened, self.open = True, False
-        self.channel.begun += 1
-        headers = self._rounds.headers
-        headers[:, :_FIXED] = digest, serial, self.flags
-        return self._rounds.alltoall(headers)
-
-    def _later_round(self, *, last: bool) -> None:
         self.open = False
-        if self.channel.size > 1:
-            self.flags = self._rounds.join_flags(self.flags)
-            if self.flags & FAILED:
-                raise self._diagnose(None)
-            self._end_round(last)
-
-    def _end_round(self, last: bool) -> None:
-        if last:
-            # A round can complete after one of its ranks has given it up. A probe may look before
-            # it makes progress, so one is not enough.
-            self.channel.comm.Iprobe()
-            self.channel.check_peers()
-        self.open = not last
+        if self._opened:
+            self._rounds.join_flags(FAILED)
+        else:
+            self._opened = True
+            self.channel.begun += 1
+            self._rounds.open(0, 0, FAILED, None)
+        return self._diagnose(error)
 
     def _diagnose(self, error: Exception | None) -> Exception:
         values: dict[str, object] = {"operation": self.operation}

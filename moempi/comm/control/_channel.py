@@ -15,7 +15,7 @@ import numpy as np
 from mpi4py import MPI
 
 from moempi.comm.control._abort import bound_exit
-from moempi.comm.control._diagnosis import name_ranks
+from moempi.comm.control._diagnosis import Report, name_ranks
 from moempi.comm.control._lifecycle import Lifecycle, Phase
 from moempi.comm.control._timeouts import Pace, poll
 from moempi.devices._dtypes import INT64, UINT8, HostArray
@@ -38,6 +38,18 @@ class _Notice(NamedTuple):
     """The collectives that it has seen through."""
     timed_out: bool
     reason: str
+
+
+class Offer(NamedTuple):
+    """A peer's account of one half of its point-to-point call."""
+
+    peer: int
+    role: str
+    report: Report
+    alone: bool
+    """Whether the call has no other half."""
+    begun: int
+    """The collectives that the peer had entered."""
 
 
 class Requests:
@@ -81,11 +93,13 @@ class Channel:
         """The collectives that this rank has entered, and left."""
         self.held: list[object] = []
         """Requests and buffers of the call in progress."""
-        self.offers: dict[tuple[int, str], Any] = {}
-        """Point-to-point offers that wait for their call, by peer and role."""
+        self.offers: list[Offer] = []
+        """Those that wait for their call, oldest first. A peer may be one call ahead."""
         self.ahead: dict[int, int] = {}
         """The collective in which a peer was when it turned an offer down."""
-        self._rounds = 0
+        self.rounds = 0
+        """The waits for all ranks that this one has entered, which a roll call compares."""
+        self.on_abandon: Callable[[], None] = lambda: None
         self._reached: dict[int, int] = {}
         self._notices: dict[int, _Notice] = {}
         self._posted: list[MPI.Request] = []
@@ -174,7 +188,7 @@ class Channel:
 
     def wait_for_all(self, done: Callable[[], object]) -> None:
         """Wait for something that every rank takes part in. A roll call finds who does not."""
-        self._rounds += 1
+        self.rounds += 1
         if self._poll(done, Pace.IDLE):
             return
 
@@ -183,9 +197,9 @@ class Channel:
             return done()
 
         for peer in self.peers:
-            self.tell(peer, "roll call", self._rounds)
+            self.tell(peer, "roll call", self.rounds)
         if not poll(answered, min(self.timeout, ROLL_CALL_SECONDS), Pace.IDLE):
-            absent = [peer for peer in self.peers if self._reached.get(peer, 0) < self._rounds]
+            absent = [peer for peer in self.peers if self._reached.get(peer, 0) < self.rounds]
             raise self.time_out(name_ranks(absent) if absent else "MPI, with every rank present")
 
     def _poll(self, done: Callable[[], object], pace: Pace) -> bool:
@@ -217,28 +231,40 @@ class Channel:
             peer, text = status.source, bytearray(status.Get_count())
             comm.Recv(text, peer, CONTROL_TAG)
             match json.loads(text):
-                case ["offers", by_role]:
-                    self.offers.update({(peer, role): it for role, it in by_role.items()})
+                case ["offers", halves]:
+                    self.offers += [Offer(peer, *half) for half in halves]
                 case ["in a collective", number]:
                     self.ahead[peer] = number
                 case ["roll call", number]:
                     self._reached[peer] = number
-                    self.tell(peer, "present", self._rounds)
+                    self.tell(peer, "present", self.rounds)
                 case ["present", number]:
                     self._reached[peer] = number
                 case ["gone", *notice]:
                     self._notices[peer] = _Notice(*notice)
-        if self.offers:
-            # Such a peer will not enter this collective while it waits for an answer.
-            for key in [key for key, it in self.offers.items() if it["begun"] < self.begun]:
-                del self.offers[key]
-                self.tell(key[0], "in a collective", self.begun)
+        # Such a peer will not enter this collective while it waits for an answer.
+        for offer in [it for it in self.offers if it.begun < self.begun] if self.offers else ():
+            self.offers.remove(offer)
+            self.tell(offer.peer, "in a collective", self.begun)
+
+    def take_offer(self, peer: int, role: str, *, if_alone: bool = False) -> Offer | None:
+        """Remove a peer's oldest offer in a role."""
+        offer = next((it for it in self.offers if it[:2] == (peer, role)), None)
+        if offer is None or (if_alone and not offer.alone):
+            return None
+        self.offers.remove(offer)
+        return offer
 
     def check_peers(self) -> None:
         """Read the control messages, and raise if a rank has gone without finishing this call."""
         self._listen()
         if self._notices:
             self.check_notices(lambda rank, notice: notice.completed < self.begun)
+
+    def check_round(self) -> None:
+        """A round can complete after one of its ranks has given it up. Raise if this one has."""
+        self.comm.Iprobe()  # A probe may look before it makes progress, so one is not enough.
+        self.check_peers()
 
     def check_notices(self, matters: Callable[[int, _Notice], bool]) -> None:
         for rank, notice in sorted(self._notices.items()):
@@ -289,3 +315,4 @@ class Channel:
             for peer in self.peers if said else ():
                 self.tell(peer, "gone", self.completed, timed_out, said)
             MPI.Request.Testall(self._posted)
+        self.on_abandon()

@@ -1,11 +1,9 @@
 """A little memory that a node's ranks share, in which they hold barriers without calling MPI.
 
-Each rank counts its arrivals in a word of its own. Where the node is the whole group, the mailbox
-also carries the headers of its rounds, in two tables that are used in turn: a rank writes to one
-only after a round on the other, which shows that every rank has finished with it.
+Where the node is the whole group, the mailbox also carries its rounds. What goes with a round has
+two places, which are used in turn: a rank writes to one only after a round on the other, which
+shows that every rank has finished with it.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,55 +13,79 @@ from moempi.devices._dtypes import INT64, HostArray
 
 TABLE_WORDS = 1 << 12
 """What a rank can post for all its peers together."""
-_LINE_WORDS = 16
+_SPINS = 1000
+"""Some tens of microseconds' worth, before a wait starts to yield."""
 
 
 def mailbox_bytes(ranks: int) -> int:
-    return INT64.itemsize * ranks * (_LINE_WORDS + 2 * TABLE_WORDS)
+    from moempi.devices.cpu._barrier import LINE_WORDS
+
+    return INT64.itemsize * ranks * (LINE_WORDS + 2 * TABLE_WORDS)
 
 
 class Mailbox:
-    def __init__(
-        self, channel: Channel, ranks: list[int], memory: HostArray, fence: Callable[[], None]
-    ) -> None:
-        """``memory`` starts as zeros. ``fence`` orders this rank's loads and stores."""
-        self._channel, self._ranks, self._fence = channel, ranks, fence
+    def __init__(self, channel: Channel, ranks: list[int], memory: HostArray) -> None:
+        """``memory`` starts as zeros."""
+        from moempi.devices.cpu import _barrier  # It loads Numba.
+
+        self._channel, self._ranks, self._words = channel, ranks, _barrier
         self._place, size = ranks.index(channel.rank), len(ranks)
-        lines, tables = np.split(memory.view(INT64), [size * _LINE_WORDS])
-        self._arrivals = lines.data[::_LINE_WORDS]
-        self._count = 0
+        lines, tables = np.split(memory.view(INT64), [size * _barrier.LINE_WORDS])
+        self._lines = lines.reshape(size, -1)
+        self.count = 0
+        """This rank's arrivals. The next round's place is the one with the parity of this."""
         self.widest = TABLE_WORDS // size
-        """The most words in a header."""
+        """The most numbers for one peer."""
         shaped = tables.reshape(2, size, TABLE_WORDS)[:, :, : size * self.widest]
         self._tables = [
             (table[self._place], table[:, self._place])
             for table in shaped.reshape(2, size, size, self.widest)
         ]
+        _barrier.barrier(np.zeros_like(self._lines), 0, 0, 0, 0, 0, 0)
+        self._barrier = _barrier.barrier[None]
+        channel.on_abandon = self._leave
 
     def arrive(self) -> None:
         """What this rank has written to shared memory, the others can read once they ``wait``."""
-        self._count += 1
-        self._fence()
-        self._arrivals[self._place] = self._count
+        self.count += 1
+        self._look(0, 0, 0, 0)
 
     def wait(self) -> None:
         """Wait until all have arrived as often as this rank."""
-        self._channel.wait(self._complete, self._missing, Pace.IDLE)
-        self._fence()
+        if self._look(0, 0, 0, _SPINS) < 0:
+            self._channel.wait(lambda: self._look(0, 0, 0, 0) >= 0, self._missing, Pace.IDLE)
 
-    def alltoall(self, rows: HostArray) -> HostArray:
-        mine, theirs = self._tables[0]
-        self._tables.reverse()
-        width = rows.shape[1]
-        mine[:, :width] = rows
-        self.arrive()
-        self._channel.wait_for_all(self._complete)
-        self._fence()
-        return np.array(theirs[:, :width])
+    def round(self, digest: int, serial: int, flags: int) -> int | None:
+        """All ranks' flags together, or None if their digests or serial numbers differ."""
+        channel = self._channel
+        self.count = count = self.count + 1
+        found: int = self._barrier(self._lines, self._place, count, digest, serial, flags, _SPINS)
+        if found < 0:
+            channel.wait_for_all(lambda: self._look(digest, serial, flags, 0) >= 0)
+            found = self._look(digest, serial, flags, 0)
+        else:
+            channel.rounds += 1
+        if found < self._words.DIFFERENT:
+            return found
+        if found & self._words.ABANDONED:
+            channel.check_round()
+        return None if found & self._words.DIFFERENT else found & ~self._words.ABANDONED
 
-    def _complete(self) -> bool:
-        return min(self._arrivals) >= self._count
+    def post(self, numbers: HostArray) -> HostArray:
+        """Send ``[size, n]`` numbers with the next round, after which the result shows theirs."""
+        mine, theirs = self._tables[self.count % 2]
+        mine[:, : numbers.shape[1]] = numbers
+        return theirs[:, : numbers.shape[1]]
+
+    def _look(self, digest: int, serial: int, flags: int, spins: int) -> int:
+        return int(
+            self._barrier(self._lines, self._place, self.count, digest, serial, flags, spins)
+        )
 
     def _missing(self) -> list[int]:
-        counts = zip(self._ranks, self._arrivals, strict=True)
-        return [rank for rank, count in counts if count < self._count]
+        counts = zip(self._ranks, self._lines[:, self._words.ARRIVALS], strict=True)
+        return [rank for rank, count in counts if count < self.count]
+
+    def _leave(self) -> None:
+        # It orders nothing: it only tells the others to look for this rank's control message.
+        self._lines[self._place, self._words.GONE] = 1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeAlias
 
 from moempi.devices._buffer import B, Buffer
+from moempi.devices._dtypes import HostArray
 from moempi.devices._streams import Streams
 
 Block: TypeAlias = tuple[int, Buffer]
@@ -16,7 +17,8 @@ Wait: TypeAlias = Callable[[], None]
 
 class Transport(ABC, Generic[B]):
     returns_early = False
-    """Whether a transfer may still fail after its wait has returned."""
+    """Whether a transfer may still fail after its wait has returned. If so, the host never waits
+    for one, and it can be captured in a CUDA graph."""
 
     @abstractmethod
     def start(self, streams: Streams, sends: Blocks[B], receives: Blocks[B]) -> Wait:
@@ -25,6 +27,13 @@ class Transport(ABC, Generic[B]):
         The stream's later work runs beside the transfer until the result is called, and behind it
         from then on. On a GPU, one transfer is waited for before the next starts.
         """
+
+    def heartbeat(self) -> HostArray | None:
+        """A pinned int64 word by which transfers can time out where the host has no part in them.
+
+        Kernels set it to a new number before each one, and to 0 after it.
+        """
+        return None
 
     def check(self) -> None:
         """Raise if a transfer that ``returns_early`` is known to have failed. Never blocks."""

@@ -18,6 +18,7 @@ from moempi.comm.control._diagnosis import name_ranks
 from moempi.comm.control._kill_timer import exit_after
 from moempi.comm.control._timeouts import Pace, poll
 from moempi.comm.transport._interface import Blocks, Transport, Wait
+from moempi.devices._dtypes import INT64, HostArray
 from moempi.devices._streams import Event, Streams
 from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._runtime import Runtime
@@ -71,7 +72,8 @@ class NcclTransport(Transport[DeviceArray]):
         self._stream = runtime.new_stream()
         self._latest: tuple[Event, set[int], str] = Event(), set(), ""
         """The end of the latest transfer, its peers and its call."""
-        self._closed = False
+        self._closed = self._captured = False
+        self._heartbeat: HostArray | None = None
         with (
             runtime.activate(),
             abort_after(channel.timeout, "NCCL's set-up"),
@@ -95,11 +97,37 @@ class NcclTransport(Transport[DeviceArray]):
             except self._errors as error:
                 raise self._failure(error, channel.life.operation) from error
             end = runtime.record()
-        peers = {peer for peer, _ in (*sends, *receives)}
-        self._latest = latest = end, peers, channel.life.operation
-        period = WATCHDOG.now * _WATCHES_A_TIMEOUT // channel.timeout
-        WATCHDOG.watch((self, period), channel.timeout, lambda: self._stuck(*latest))
+        if streams.capturing():  # A captured event cannot be polled.
+            if not self._captured:
+                self._captured = True
+                self._watch_replays()
+        else:
+            peers = {peer for peer, _ in (*sends, *receives)}
+            self._latest = latest = end, peers, channel.life.operation
+            period = WATCHDOG.now * _WATCHES_A_TIMEOUT // channel.timeout
+            WATCHDOG.watch((self, period), channel.timeout, lambda: self._stuck(*latest))
         return lambda: streams.wait(end)
+
+    def heartbeat(self) -> HostArray:
+        if self._heartbeat is None:
+            self._heartbeat = self._runtime.pinned(INT64.itemsize).view(INT64)
+            self._heartbeat[0] = 0
+            keep_forever(self._heartbeat)  # Graphs write to it.
+        return self._heartbeat
+
+    def _watch_replays(self, before: int = 0, looks: int = 0) -> str | None:
+        """Look at the heartbeat, now and from now on. That takes no call to CUDA."""
+        beat = int(self.heartbeat()[0])
+        looks = looks + 1 if beat and beat == before else 0
+        if looks == _WATCHES_A_TIMEOUT:
+            return "an NCCL transfer of a CUDA graph, which every rank must replay"
+        if beat or not self._closed:
+            again, timeout = (
+                functools.partial(self._watch_replays, beat, looks),
+                self._channel.timeout,
+            )
+            WATCHDOG.watch(self, timeout, again, after=timeout / _WATCHES_A_TIMEOUT)
+        return None
 
     def _queue(
         self, sends: Blocks[DeviceArray], receives: Blocks[DeviceArray], stream: int
@@ -143,6 +171,9 @@ class NcclTransport(Transport[DeviceArray]):
 
     def close(self, *, abort: bool) -> None:
         self._closed = True
+        if self._captured:
+            # Destroying or aborting it would block until every graph that has used it is gone.
+            return
         seconds = max(self._channel.timeout, EXIT_GRACE)
         with abort_after(seconds, "NCCL's shutdown"), exit_after(seconds + EXIT_GRACE):
             if abort:

@@ -1,23 +1,36 @@
 """A node's shared memory: a window for rows, which follows the calls' sizes, and a mailbox.
 
 A call writes to the window only after its last round, which shows that every rank has finished the
-call before, and reads what others wrote only after a barrier in the mailbox.
+call before, and reads what others wrote only after a barrier in the mailbox. Rows that go with a
+round have *slabs* instead, whose halves are used in turn like the mailbox's tables.
 """
 
+import functools
 import itertools
 import sys
+from typing import NamedTuple
 
 from mpi4py import MPI
 
 from moempi.comm.control._channel import Channel, log
 from moempi.comm.control._mailbox import Mailbox, mailbox_bytes
 from moempi.comm.transport._window import Window
+from moempi.devices._dtypes import HostArray
 
 _SMALLEST = 1 << 18
 _KEPT = 4 << 20
 """A part of up to this size never shrinks."""
 _REVIEW_EVERY = 100
 """Calls after which a mostly unused part shrinks, or a refused size is tried again."""
+
+
+class Slab(NamedTuple):
+    """Host memory that all of a group's ranks can reach."""
+
+    halves: list[HostArray]
+    """What is written to half ``mailbox.count % 2`` can be read from the next round until the rank
+    enters the one after. A rank that is alone has one half, and no mailbox."""
+    mailbox: Mailbox | None
 
 
 class SharedMemory:
@@ -28,6 +41,8 @@ class SharedMemory:
     def __init__(self, channel: Channel, comm: MPI.Intracomm, ranks: list[int]) -> None:
         self._channel, self._ranks = channel, ranks
         self.rows, self._control = Window(channel, comm, ranks), Window(channel, comm, ranks)
+        self._new_window = functools.partial(Window, channel, comm, ranks)
+        self._slabs: list[Window] = []
         self._peak = self._uses = self._target = 0
         self._refused = sys.maxsize
         """The smallest total that the node has been unable to give."""
@@ -35,16 +50,29 @@ class SharedMemory:
 
     def open(self) -> bool:
         """Make the mailbox, if the node has room."""
-        control, first = self._control, self._ranks[0]
-        if not control.open([mailbox_bytes(len(self._ranks)), *[0] * (len(self._ranks) - 1)]):
+        memory = self._open_whole(self._control, mailbox_bytes(len(self._ranks)))
+        if memory is None:
             return False
-        if self._channel.rank == first:
-            control.parts[first][:] = 0  # MPI may hand out the memory of an earlier window.
-        self._fence()
-        control.all(True)
-        self._fence()
-        self.mailbox = Mailbox(self._channel, self._ranks, control.parts[first], self._fence)
+        if self._channel.rank == self._ranks[0]:
+            memory[:] = 0  # MPI may hand out the memory of an earlier window.
+        self._control.publish()
+        self.mailbox = Mailbox(self._channel, self._ranks, memory)
         return True
+
+    def slab(self, nbytes: int) -> HostArray | None:
+        """Memory of at least this size that stays until the group closes, if the node has room."""
+        for window in self._slabs:
+            if len(memory := window.parts[self._ranks[0]]) >= nbytes:
+                return memory
+        window = self._new_window()
+        made = self._open_whole(window, nbytes)
+        if made is not None:
+            self._slabs.append(window)
+        return made
+
+    def _open_whole(self, window: Window, nbytes: int) -> HostArray | None:
+        made = window.open([nbytes, *[0] * (len(self._ranks) - 1)])
+        return window.parts[self._ranks[0]] if made else None
 
     def fits(self, nbytes: int) -> bool:
         """Whether this rank's part suits a call of this size. If not, ``resize`` must follow."""
@@ -78,10 +106,6 @@ class SharedMemory:
         return made
 
     def close(self) -> None:
-        self.rows.close()
-        self._control.close()
-
-    def _fence(self) -> None:
-        for window in self._control.handle, self.rows.handle:
-            if window is not None:
-                window.Sync()
+        self._channel.on_abandon = lambda: None
+        for window in self.rows, self._control, *self._slabs:
+            window.close()

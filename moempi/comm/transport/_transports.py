@@ -11,6 +11,7 @@ from moempi.comm.transport._interface import Block, Transport, Wait
 from moempi.comm.transport._mpi import HostTransport
 from moempi.comm.transport._shm import SharedMemory
 from moempi.devices._device import Device
+from moempi.devices._streams import not_capturable
 
 
 class Transports:
@@ -53,6 +54,8 @@ class Transports:
         return self.shm
 
     def check_device(self, device: Device) -> None:
+        if device.streams.capturing():
+            raise not_capturable(self._channel.life.operation)
         if not device.on_host and self._gpu not in (None, device.place):
             raise ValueError(
                 f"the arrays are on {device.place}, but this group is bound to {self._gpu}, where "

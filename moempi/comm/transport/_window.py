@@ -84,6 +84,13 @@ class Window:
         with abort_after(self._channel.timeout, "MPI_Win_free"):
             _free(self._name)
 
+    def publish(self) -> None:
+        """Make what each rank has written visible to all."""
+        if self.handle is not None:
+            self.handle.Sync()
+            self.all(True)
+            self.handle.Sync()
+
     def gather(self, value: int) -> list[int]:
         return list(self._channel.allgather(value, self._node))
 

@@ -1,10 +1,14 @@
 """NumPy arrays, with large buffers from the pool."""
 
+import functools
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from moempi.devices._arrays import Arrays
 from moempi.devices._buffer import Array, Form, Shape
-from moempi.devices._dtypes import FLOAT8, DType, HostArray
+from moempi.devices._dtypes import FLOAT8, UINT8, DType, HostArray
 from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._pool import POOL, SMALLEST
@@ -60,6 +64,15 @@ class CpuArrays(Arrays[HostArray]):
 
     def result(self, shape: Shape, dtype: DType) -> HostArray:
         return POOL.empty(shape, dtype)
+
+    def allocator(
+        self, shape: Shape, dtype: DType, *, result: bool = False
+    ) -> Callable[[], HostArray]:
+        small = math.prod(shape) * dtype.itemsize < SMALLEST
+        return functools.partial(np.empty if small else POOL.empty, shape, dtype)
+
+    def as_bytes(self, buffer: HostArray) -> HostArray:
+        return buffer.view(UINT8)
 
     def give(self, buffer: HostArray, like: DType | None = None) -> Array:
         if like is None or like.isnative:

@@ -12,9 +12,9 @@ from moempi.devices._dtypes import FLOAT8, INT32, UINT8, DType, HostArray
 from moempi.devices._fp8_format import BLOCK, SPAN, scale_layout
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter, _simd_math  # noqa: F401  (It defines the operators.)
-from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._jit import as_lanes, inline, kernel
 from moempi.devices.cpu._reduce import _lines_up
-from moempi.devices.cpu._simd import LANES, as_lanes, finish_streaming, load, prefetch, store
+from moempi.devices.cpu._simd import LANES, finish_streaming, load, prefetch, store
 from moempi.devices.cpu._simd_fp8 import largest_magnitude, load_fp8, single, store_fp8
 from moempi.devices.cpu._threads import split
 

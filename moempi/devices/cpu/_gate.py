@@ -12,8 +12,8 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
 from moempi.devices._kernels import GateOptions, Kernels
-from moempi.devices.cpu._jit import inline, kernel
-from moempi.devices.cpu._simd import LANES, LINE, as_lanes, load, store, zeros
+from moempi.devices.cpu._jit import as_lanes, inline, kernel
+from moempi.devices.cpu._simd import LANES, LINE, load, store, zeros
 from moempi.devices.cpu._simd_math import any_lane, exp, where
 from moempi.devices.cpu._threads import split
 

@@ -11,11 +11,17 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
+import numpy as np
+
+from moempi.devices._dtypes import BFLOAT16, FLOAT16, HostArray
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CARRIERS = {BFLOAT16: np.dtype(np.uint16), FLOAT16: np.dtype(np.int16)}
 
-class Kernel:
+
+class Kernel(dict[Hashable, Callable[..., Any]]):
     """A function compiled for the argument types of its first call.
 
     ``kernel[key]`` is a separately compiled variant, for functions that take several dtypes. Arrays
@@ -23,36 +29,51 @@ class Kernel:
     serves writable and read-only inputs alike. Kernels release the GIL.
     """
 
-    def __init__(self, function: Callable[..., Any], writes: tuple[str, ...]) -> None:
-        self._function = function
-        self._writes = writes
-        self._variants: dict[Hashable, Callable[..., Any]] = {}
+    def __init__(
+        self, function: Callable[..., Any], writes: tuple[str, ...], unchecked: bool
+    ) -> None:
+        self._function, self._writes, self._unchecked = function, writes, unchecked
 
     def __call__(self, *args: Any) -> Any:
-        return (self._variants.get(None) or self[None])(*args)
+        return self[None](*args)
 
-    def __getitem__(self, key: Hashable) -> Callable[..., Any]:
-        return self._variants.get(key) or functools.partial(self._first_call, key)
+    def __missing__(self, key: Hashable) -> Callable[..., Any]:
+        return functools.partial(self._first_call, key)
 
     def _first_call(self, key: Hashable, *args: Any) -> Any:
-        if key not in self._variants:
+        if key not in self:
             names = inspect.signature(self._function).parameters
             signature = tuple(self._type(name, arg) for name, arg in zip(names, args, strict=True))
-            self._variants[key] = _compile(self._function, signature)
-        return self._variants[key](*args)
+            compiled: Any = _compile(self._function, signature)
+            self[key] = compiled.get_overload(signature) if self._unchecked else compiled
+        return self[key](*args)
 
     def _type(self, name: str, value: Any) -> Any:
         import numba
 
+        if isinstance(value, np.ndarray):
+            value = as_lanes(value)
         found = numba.typeof(value)
         if isinstance(found, numba.types.Array):
             return found.copy(layout="C", readonly=name not in self._writes)
         return found
 
 
-def kernel(*, writes: tuple[str, ...]) -> Callable[[Callable[..., Any]], Kernel]:
-    """Make a function a ``Kernel`` that may write to the named array arguments."""
-    return lambda function: Kernel(function, writes)
+def kernel(
+    *, writes: tuple[str, ...], unchecked: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a function a ``Kernel`` that may write to the named array arguments.
+
+    An ``unchecked`` one looks only at its arrays' axes and item sizes. That saves a microsecond a
+    call, and lets it take 16-bit floats as they are.
+    """
+    return lambda function: Kernel(function, writes, unchecked)
+
+
+def as_lanes(array: HostArray) -> HostArray:
+    """An array in the dtype under which kernels know it. Numba has no 16-bit floats."""
+    carrier = _CARRIERS.get(array.dtype)
+    return array if carrier is None else array.view(carrier)
 
 
 def inline(function: Callable[P, T]) -> Callable[P, T]:

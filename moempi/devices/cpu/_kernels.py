@@ -4,6 +4,7 @@ from moempi.devices._arrays import Arrays
 from moempi.devices._dtypes import HostArray
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import (
+    _fixed,
     _fp8,
     _gate,
     _maps,
@@ -39,6 +40,7 @@ class CpuKernels(Kernels[HostArray]):
     reduce_twice = _reduce.reduce_twice
     unpermute = _unpermute.unpermute
     scatter_gradient = _reduce.scatter_gradient
+    fixed = _fixed.fixed
     topk_gate = _gate.topk_gate
     quantize_fp8 = _fp8.quantize_fp8
     dequantize_fp8 = _fp8.dequantize_fp8

@@ -7,12 +7,11 @@ import numpy as np
 from moempi.devices._dtypes import SUMMABLE, HostArray, wide_float
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
-from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._jit import as_lanes, inline, kernel
 from moempi.devices.cpu._simd import (
     LANES,
     LINE,
     add,
-    as_lanes,
     finish_streaming,
     fold,
     load,

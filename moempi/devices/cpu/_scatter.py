@@ -13,7 +13,7 @@ from moempi.devices.cpu._threads import cache_share, split
 
 STREAM_BYTES = 8 << 20
 """Results this large would not stay in the cache, so they are written past it."""
-_ROOMY = min(max(cache_share() // (2 * STREAM_BYTES), 1), 4)
+SCATTER_STREAM_BYTES = STREAM_BYTES * min(max(cache_share() // (2 * STREAM_BYTES), 1), 4)
 """A scatter reads little, so its result may take up to half of a large cache."""
 NO_INDEX = np.empty(0, INT32)
 
@@ -84,7 +84,7 @@ def scatter_rows(
     for source, out in pairs:
         out = out.view(UINT8)
         nbytes = min(rows.size, len(out)) * out.shape[1]
-        stream = out.size >= STREAM_BYTES * _ROOMY
+        stream = out.size >= SCATTER_STREAM_BYTES
         split(_scatter, len(rows), nbytes, source.view(UINT8), rows, index, out, stream)
         if labels is not None:
             clear_rows(labels, out)

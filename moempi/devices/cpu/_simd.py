@@ -10,26 +10,16 @@ import platform
 from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from moempi.devices._dtypes import BFLOAT16, FLOAT16, HostArray
-
 LANES = 32
 LINE = 64
 """Bytes in a cache line, and the alignment that a streaming store needs."""
 
-_CARRIERS = {BFLOAT16: np.dtype(np.uint16), FLOAT16: np.dtype(np.int16)}
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-
-
-def as_lanes(array: HostArray) -> HostArray:
-    """A summable array in the dtype under which ``load`` and ``store`` know it."""
-    carrier = _CARRIERS.get(array.dtype)
-    return array if carrier is None else array.view(carrier)
 
 
 class Lanes(types.Type):  # type: ignore[misc]

@@ -7,7 +7,8 @@ import numpy as np
 
 from moempi.devices._arrays import Arrays
 from moempi.devices._buffer import Array, Form, Shape
-from moempi.devices._dtypes import DType, HostArray
+from moempi.devices._dtypes import UINT8, DType, HostArray
+from moempi.devices._streams import not_capturable
 from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._launch import (
@@ -80,6 +81,12 @@ class CudaArrays(Arrays[DeviceArray]):
         address, array = self._runtime.new_array(shape, dtype, nbytes)
         return DeviceArray(address, shape, dtype, array)
 
+    def as_bytes(self, buffer: DeviceArray) -> DeviceArray:
+        rows, width = buffer.shape
+        return DeviceArray(
+            buffer.address, (rows, width * buffer.dtype.itemsize), UINT8, buffer.owner
+        )
+
     def give(self, buffer: DeviceArray, like: DType | None = None) -> Array:
         array = buffer.owner
         return array if array.shape == buffer.shape else self._runtime.resized(array, buffer.shape)
@@ -93,6 +100,8 @@ class CudaArrays(Arrays[DeviceArray]):
         return buffer
 
     def download(self, buffer: DeviceArray) -> HostArray:
+        if self.streams.capturing():
+            raise not_capturable("reading values on the host")
         values = np.empty(buffer.shape, buffer.dtype)
         if values.nbytes:
             staging = self._runtime.pinned(values.nbytes)

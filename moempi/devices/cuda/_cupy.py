@@ -115,10 +115,14 @@ class CupyRuntime(Runtime):
             self._allocate(self._cupy.cuda.alloc_pinned_memory, nbytes), UINT8, nbytes
         )
 
-    def hold_for_graph(self, owner: object) -> bool:
+    def capturing(self) -> bool:
         stream = self.stream()
-        if stream in _LEGACY_STREAMS or not self._call(self._api.streamIsCapturing, stream):
+        return stream not in _LEGACY_STREAMS and self._call(self._api.streamIsCapturing, stream)
+
+    def hold_for_graph(self, owner: object) -> bool:
+        if not self.capturing():
             return False
+        stream = self.stream()
         # CuPy passes this private list on to the graph. Other libraries' captures have no such end.
         current = self._cupy.cuda.get_current_stream(self.index)
         held = getattr(current, "_graph_host_funcargs", None) if current.ptr == stream else None

@@ -3,7 +3,7 @@
 import weakref
 
 from moempi.devices._device import Device
-from moempi.devices.cuda import _fp8, _gate, _maps, _metadata, _rows, _slots, _sort
+from moempi.devices.cuda import _fixed, _fp8, _gate, _maps, _metadata, _rows, _slots, _sort
 from moempi.devices.cuda._arrays import CudaArrays
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._runtime import Runtime
@@ -32,6 +32,7 @@ class CudaKernels(KernelBase):
     reduce_twice = _rows.reduce_twice
     unpermute = _maps.unpermute
     scatter_gradient = _rows.scatter_gradient
+    fixed = _fixed.fixed
     topk_gate = _gate.topk_gate
     quantize_fp8 = _fp8.quantize_fp8
     dequantize_fp8 = _fp8.dequantize_fp8

@@ -78,8 +78,12 @@ class Runtime(ABC):
         Kernels can load and store at the same address, but must not use atomics there.
         """
 
+    def capturing(self) -> bool:
+        """Whether the stream is being captured."""
+        return False
+
     def hold_for_graph(self, owner: object) -> bool:
-        """Whether the stream is being captured. If so, ``owner`` now lives as long as the graph."""
+        """As ``capturing``. If it is, ``owner`` now lives as long as the graph."""
         return False
 
     @abstractmethod

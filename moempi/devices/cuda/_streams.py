@@ -8,7 +8,7 @@ import numpy as np
 
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.devices._streams import Event, Loan, Readback, Streams
+from moempi.devices._streams import Event, Loan, Readback, Streams, not_capturable
 from moempi.devices.cuda._runtime import Runtime
 
 MOST_HELD = 16
@@ -20,7 +20,7 @@ _FEWEST_WORDS = 1024
 
 class CudaStreams(Streams):
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        self.runtime, self.capturing = runtime, runtime.capturing
         self.held: dict[Event, tuple[Hashable, object]] = {}
         """By the event that ends its use, each owner with that event's stream. Oldest first."""
         self.idle_words: dict[int, list[tuple[HostArray, int]]] = {}
@@ -76,6 +76,8 @@ class PinnedReadback(Readback):
     __slots__ = ("_count", "_earlier", "_event", "_stream", "_streams", "address")
 
     def __init__(self, streams: CudaStreams, count: int) -> None:
+        if streams.capturing():
+            raise not_capturable("this call")
         self._streams, self._count = streams, count
         size = max(_FEWEST_WORDS, 1 << count.bit_length())
         try:

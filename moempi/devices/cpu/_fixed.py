@@ -1,0 +1,346 @@
+"""The exchange with fixed shapes. For a few tokens a call's cost is all in Python, so each step is
+one kernel on few arrays.
+
+The maps have an *entry* for each of ``columns`` rows of each token that is served, and then for
+each slot of this rank's own tokens. They hold the entries' float64 weights, the entries' rows or
+-1, each served token's place among those posted, and the runs.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from moempi.devices._dtypes import INT32, INT64, SUMMABLE, UINT8, HostArray, wide_float
+from moempi.devices._fixed import (
+    HEADER_WORDS,
+    OTHER_CALL,
+    OUT_OF_RANGE,
+    OVERFLOW,
+    REPEATED,
+    FixedKernels,
+    FixedLayout,
+    FixedMaps,
+)
+from moempi.devices._kernels import Kernels
+from moempi.devices.cpu import _scatter
+from moempi.devices.cpu._jit import inline, kernel
+from moempi.devices.cpu._reduce import _lines_up, _sum_rows, _valid_rows
+from moempi.devices.cpu._simd import finish_streaming
+from moempi.devices.cpu._slots import as_int64
+from moempi.devices.cpu._threads import split
+
+_WIDE = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
+_USUAL_IDS = frozenset({INT32, INT64})
+
+
+@inline
+def _note(status: HostArray, fault: int, index: int) -> None:
+    if status[fault] < 0 or index < status[fault]:
+        status[fault] = index
+
+
+@inline
+def _read(routing: HostArray, rank: int, slots: int, like: HostArray) -> tuple[HostArray, ...]:
+    """A rank's flat weights and ids."""
+    middle = HEADER_WORDS + slots * like.itemsize // 4
+    words = routing[rank]
+    return words[HEADER_WORDS:middle].view(like.dtype), words[middle : middle + slots]
+
+
+@kernel(writes=("routing", "status"), unchecked=True)
+def _post(
+    routing: HostArray,
+    tag: int,
+    ids: HostArray,
+    weights: HostArray,
+    status: HostArray,
+    rank: int,
+    max_tokens: int,
+    num_experts: int,
+) -> None:
+    topk = ids.shape[1]
+    routing[rank, 0], routing[rank, 1] = tag, len(ids)
+    posted_weights, posted = _read(routing, rank, max_tokens * topk, weights)
+    seen = np.full(num_experts, -1, np.int32)
+    for token in range(len(ids)):
+        for k in range(topk):
+            expert = ids[token, k]
+            known = 0 <= expert < num_experts
+            if known and seen[expert] != token:
+                seen[expert] = token
+            elif expert != -1:
+                _note(status, REPEATED if known else OUT_OF_RANGE, token)
+                expert = -1
+            posted[token * topk + k] = expert
+            posted_weights[token * topk + k] = weights[token, k]
+
+
+@inline
+def _insert(rows: HostArray, factors: HostArray, first: int, count: int, row: int) -> int:
+    """Put a row among ``count`` ascending ones, moving their factors along, and say where."""
+    at = first + count
+    while at > first and rows[at - 1] > row:
+        rows[at], factors[at] = rows[at - 1], factors[at - 1]
+        at -= 1
+    rows[at] = row
+    return at
+
+
+@kernel(writes=("maps", "weights", "offsets", "ids", "status", "load"), unchecked=True)
+def _map(
+    routing: HostArray,
+    maps: HostArray,
+    weights: HostArray,
+    offsets: HostArray,
+    ids: HostArray,
+    owner: HostArray,
+    status: HostArray,
+    load: HostArray,
+    rank: int,
+    max_tokens: int,
+    columns: int,
+    alignment: int,
+    row_limit: int,
+    by_slot: bool,
+    shared: bool,
+) -> tuple[int, int, int, int]:
+    size, topk, num_experts, num_local = len(routing), ids.shape[1], len(owner), len(offsets) - 1
+    home = size * max_tokens * columns
+    entries = home + max_tokens * topk
+    factors, rows = maps[: 2 * entries].view(np.float64), maps[2 * entries : 3 * entries]
+    places, runs = maps[3 * entries :], maps[3 * entries + size * max_tokens :]
+    scratch = np.zeros(2 * num_experts + 3 * size, np.int64)
+    coming, owned = scratch[:num_experts], scratch[2 * num_experts :]
+    ends, served, latest = scratch[num_experts:], owned[size:], owned[2 * size :]
+
+    for source in range(size):
+        posted = _read(routing, source, max_tokens * topk, weights)[1]
+        for slot in range(min(routing[source, 1], max_tokens) * topk):
+            if 0 <= posted[slot] < num_experts:
+                coming[posted[slot]] += 1
+    local, room = 0, min(row_limit, len(weights))
+    for expert in range(num_experts):
+        count, peer = coming[expert], owner[expert]
+        start = coming[expert] = owned[peer]
+        ends[expert] = room if peer == rank else row_limit
+        owned[peer] += count if alignment == 1 else -(-count // alignment) * alignment
+        if peer == rank:
+            load[expert] += count
+            offsets[local] = runs[local] = min(start, room)
+            runs[num_local + 1 + local] = max(0, min(count, room - start))
+            if count and start + count > room:
+                status[OVERFLOW] = max(status[OVERFLOW], start + count)
+            local += 1
+    num_rows = offsets[num_local] = runs[num_local] = min(owned[rank], room)
+    weights[:num_rows] = 0
+
+    # Until all ranks' totals are known, an own slot's entry holds its expert or its rank, and its
+    # token's place among those that this rank has served.
+    own_places, served_before = np.empty((len(ids), topk), np.int64), np.empty(size, np.int64)
+    count = 0
+    for source in range(size):
+        posted_weights, posted = _read(routing, source, max_tokens * topk, weights)
+        num_tokens = max(0, min(routing[source, 1], max_tokens))
+        for token in range(num_tokens if shared else max_tokens):
+            place, mine, back = source * max_tokens + token, 0, 0
+            own, first = source == rank and token < len(ids), home + token * topk
+            for k in range(topk if token < num_tokens else 0):
+                expert, weight = posted[token * topk + k], posted_weights[token * topk + k]
+                kept = 0 <= expert < num_experts and coming[expert] < ends[expert]
+                if own:
+                    ids[token, k] = expert if kept else -1
+                if not kept:
+                    continue
+                row, peer = coming[expert], owner[expert]
+                coming[expert] += 1
+                is_new = latest[peer] != place + 1
+                if is_new:
+                    latest[peer], served_before[peer] = place + 1, served[peer]
+                    served[peer] += 1
+                if peer == rank and mine < columns:
+                    weights[row] = weight
+                    factors[_insert(rows, factors, count * columns, mine, row)] = weight
+                    mine += 1
+                if own and (by_slot or is_new):
+                    factors[_insert(rows, factors, first, back, expert if by_slot else peer)] = (
+                        weight
+                    )
+                    back += 1
+            if own:
+                rows[first + back : first + topk] = -1
+                for k in range(back):
+                    key = rows[first + k]
+                    own_places[token, k] = served_before[owner[key] if by_slot else key]
+            if mine or not shared:
+                rows[count * columns + mine : (count + 1) * columns] = -1
+                places[count] = place
+                count += 1
+
+    each, total = columns if by_slot else 1, 0
+    for peer in range(size):
+        served_before[peer] = total if shared else (peer + size * (peer != rank)) * max_tokens
+        total += served[peer]
+    for token in range(len(ids)):
+        first = home + token * topk
+        for k in range(topk - 1, -1, -1):
+            key = rows[first + k]
+            if key >= 0:
+                peer, column = owner[key] if by_slot else key, 0
+                for j in range(k if by_slot else 0):
+                    column += owner[rows[first + j]] == peer
+                place = served_before[peer] + (own_places[token, k] if shared else token)
+                rows[first + k] = place * each + column
+    if shared:
+        return num_rows, count, served_before[rank] * each, total * each
+    return num_rows, count, 0, 2 * size * max_tokens * each
+
+
+@kernel(writes=("out",), unchecked=True)
+def _expand(
+    start: int,
+    stop: int,
+    source: HostArray,
+    maps: HostArray,
+    entries: int,
+    columns: int,
+    out: HostArray,
+    stream: bool,
+) -> None:
+    rows, places = maps[2 * entries :], maps[3 * entries :]
+    for i in range(start, stop):
+        for row in rows[i * columns : (i + 1) * columns]:
+            if 0 <= row < len(out):
+                _scatter._copy_row(
+                    out, row, source, places[i], stream, places[min(i + 1, stop - 1)]
+                )
+    finish_streaming()
+
+
+@kernel(writes=("out",), unchecked=True)
+def _sum(
+    start: int,
+    stop: int,
+    source: HostArray,
+    maps: HostArray,
+    entries: int,
+    first_entry: int,
+    columns: int,
+    weighted: bool,
+    wide: HostArray,
+    out: HostArray,
+    first_row: int,
+    stream: bool,
+) -> None:
+    """Row ``first_row + i`` of ``out`` is the sum over the i-th run of ``columns`` entries."""
+    weights = maps[: 2 * entries].view(np.float64)[first_entry:]
+    at = 2 * entries + first_entry
+    rows = maps[at : at + stop * columns].reshape((stop, columns))
+    found, ahead = np.empty(columns, np.intp), np.empty(columns, np.intp)
+    factors, stream = np.ones(columns, wide.dtype), stream and _lines_up(out)
+    for i in range(start, stop):
+        count = _valid_rows(rows, i, len(source), found)  # Rows ascend, so these are the first.
+        count_ahead = _valid_rows(rows, i + 1, len(source), ahead) if i + 1 < stop else 0
+        for j in range(count if weighted else 0):
+            factors[j] = weights[i * columns + j]
+        _sum_rows(source, found, count, factors, ahead, count_ahead, out, first_row + i, stream)
+    finish_streaming()
+
+
+class CpuFixedKernels(FixedKernels[HostArray]):
+    def __init__(
+        self, kernels: Kernels[HostArray], layout: FixedLayout, status: HostArray, load: HostArray
+    ) -> None:
+        self._layout, self._status = layout, status
+        rank, tokens, columns = layout.rank, layout.max_tokens, layout.columns
+        self._home = layout.size * tokens * columns
+        self._entries = self._home + tokens * layout.topk
+        self._runs = 3 * self._entries + layout.size * tokens
+        self._new_maps = kernels.arrays.allocator((self._runs + 2 * layout.num_local + 1,), INT32)
+        self._posting = status, rank, tokens, len(layout.owner)
+        self._mapping = (
+            *(layout.owner, status, load, rank, tokens, columns, layout.alignment),
+            *(layout.row_limit, layout.by_slot, layout.shared),
+        )
+
+    def post(self, routing: HostArray, tag: int, ids: HostArray, weights: HostArray) -> None:
+        if ids.dtype not in _USUAL_IDS:
+            ids = as_int64(ids)
+        _post[ids.itemsize, weights.itemsize](routing, tag, ids, weights, *self._posting)
+
+    def check_tags(self, routing: HostArray, tag: int) -> None:
+        tags = routing[:, 0].tolist()
+        if tags.count(tag) < len(tags) and self._status[OTHER_CALL] < 0:
+            self._status[OTHER_CALL] = next(rank for rank, it in enumerate(tags) if it != tag)
+
+    def map(
+        self, routing: HostArray, weights: HostArray, offsets: HostArray, ids: HostArray
+    ) -> FixedMaps[HostArray]:
+        maps, kept = (
+            self._new_maps(),
+            ids if ids.dtype in _USUAL_IDS else np.empty(ids.shape, INT64),
+        )
+        variant = _map[kept.itemsize, weights.itemsize]
+        numbers = variant(routing, maps, weights, offsets, kept, *self._mapping)
+        if kept is not ids:
+            ids[...] = kept
+        return FixedMaps(maps, *numbers)
+
+    def runs(self, maps: FixedMaps[HostArray]) -> HostArray:
+        return maps.words[self._runs :]
+
+    def expand(
+        self, maps: FixedMaps[HostArray], sources: Sequence[HostArray], outs: Sequence[HostArray]
+    ) -> None:
+        (words, num_rows, served, _, _), layout = maps, self._layout
+        for source, out in zip(sources, outs, strict=True):
+            out, nbytes = out.view(UINT8), num_rows * source.shape[1]
+            stream = nbytes >= _scatter.SCATTER_STREAM_BYTES
+            given = source, words, self._entries, layout.columns, out, stream
+            split(_expand[None], served, nbytes, *given)
+            if layout.alignment > 1:
+                runs = self.runs(maps).tolist()
+                for start, stop, count in zip(
+                    runs, runs[1:], runs[layout.num_local + 1 :], strict=False
+                ):
+                    if start + count < stop:
+                        out[start + count : stop] = 0
+
+    def reduce(
+        self, maps: FixedMaps[HostArray], y: HostArray, weighted: bool, returning: HostArray
+    ) -> None:
+        (words, num_rows, count, first, _), columns = maps, self._layout.columns
+        if self._layout.by_slot:
+            count, columns, weighted = count * columns, 1, False
+        row_bytes, dtype = y.shape[1] * y.itemsize, y.dtype
+        stream = count * row_bytes >= _scatter.STREAM_BYTES
+        given = (
+            y,
+            words,
+            self._entries,
+            0,
+            columns,
+            weighted,
+            _WIDE[dtype],
+            returning,
+            first,
+            stream,
+        )
+        split(_sum[dtype], count, (count + num_rows) * row_bytes, *given)
+
+    def add_up(
+        self, maps: FixedMaps[HostArray], returning: HostArray, weighted: bool, out: HostArray
+    ) -> None:
+        layout, dtype, nbytes = self._layout, out.dtype, out.nbytes
+        entries = maps.words, self._entries, self._home, layout.topk, weighted and layout.by_slot
+        stream = nbytes >= _scatter.STREAM_BYTES
+        split(_sum[dtype], len(out), 3 * nbytes, returning, *entries, _WIDE[dtype], out, 0, stream)
+
+
+def fixed(
+    kernels: Kernels[HostArray],
+    layout: FixedLayout,
+    status: HostArray,
+    load: HostArray,
+    heartbeat: HostArray | None,
+) -> CpuFixedKernels:
+    return CpuFixedKernels(kernels, layout, status, load)

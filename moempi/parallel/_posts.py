@@ -1,0 +1,265 @@
+"""The exchange with fixed shapes, beneath ``ep.fixed`` and the layer's small batches.
+
+A dispatch is an all-gather of every rank's tokens and routing, so no rank needs counts from
+another. Where the group shares memory, a rank posts them in a slab, and a barrier is all that it
+takes. Otherwise they travel as messages of one size, whose *tags* show that ranks are in one call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from moempi.comm.control._signature import Signature
+from moempi.devices._buffer import Buffer, Form
+from moempi.devices._device import Device
+from moempi.devices._dtypes import INT32, DType, HostArray
+from moempi.devices._fixed import HEADER_WORDS, STATUS_WORDS, TRANSFERS, FixedLayout, FixedMaps
+from moempi.devices._limits import MAX_ROWS
+from moempi.parallel._expert_map import ExpertMap
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
+    from moempi.comm.transport._interface import Block
+    from moempi.comm.transport._shm import Slab
+
+Rows: TypeAlias = Sequence[tuple[int, DType]]
+"""The width and dtype of the tokens, and of their scales if there are any."""
+
+_ALIGNMENT = 128
+_TAG_BITS = 2**31 - 1
+
+
+def lay_out(
+    experts: ExpertMap,
+    topk: int,
+    max_tokens: int,
+    weights: DType,
+    alignment: int,
+    by_slot: bool,
+    max_rows: int | None = None,
+) -> FixedLayout:
+    """The layout for a slab. Without ``max_rows``, it has room for any routing."""
+    num_local = len(experts.local_experts)
+    slots = experts.size * max_tokens * min(topk, num_local)
+    padded = slots + min(num_local, slots) * (alignment - 1)
+    return FixedLayout(
+        owner=experts.owner,
+        rank=experts.rank,
+        size=experts.size,
+        topk=topk,
+        max_tokens=max_tokens,
+        weights=weights,
+        num_local=num_local,
+        columns=min(topk, experts.experts_by_rank.shape[1]),
+        alignment=alignment,
+        num_rows=padded // alignment * alignment if max_rows is None else max_rows,
+        row_limit=MAX_ROWS if max_rows is None else max_rows,
+        by_slot=by_slot,
+        shared=True,
+    )
+
+
+def slab_bytes(layout: FixedLayout, rows: Rows, returning_bytes: int) -> int:
+    """What a dispatch needs, and a combine of rows of so many bytes."""
+    return max(_starts(_forms(layout, rows))[-1], layout.returning_rows * returning_bytes)
+
+
+def _forms(layout: FixedLayout, rows: Rows) -> list[Form]:
+    routing: Form = (layout.size, layout.routing_words), INT32
+    return [routing, *(((layout.size * layout.max_tokens, n), dtype) for n, dtype in rows)]
+
+
+def _starts(forms: Sequence[Form]) -> list[int]:
+    starts = [0]
+    for shape, dtype in forms:
+        starts.append(starts[-1] - -math.prod(shape) * dtype.itemsize // _ALIGNMENT * _ALIGNMENT)
+    return starts
+
+
+def _block(index: int, rows: int) -> slice:
+    return slice(index * rows, (index + 1) * rows)
+
+
+class Inbox(NamedTuple):
+    """Where a dispatch finds all ranks' posts."""
+
+    routing: Buffer
+    sources: list[Buffer]
+    """As ``FixedKernels.expand`` takes them."""
+    own: list[Buffer]
+    """This rank's ``[M, width]`` part of each."""
+
+
+class Posts:
+    """The buffers and kernels for batches of one shape."""
+
+    def __init__(
+        self,
+        device: Device,
+        layout: FixedLayout,
+        rows: Rows,
+        slab: Slab | None,
+        load: Buffer,
+        heartbeat: HostArray | None = None,
+    ) -> None:
+        self.device, self.layout, self._slab, arrays = device, layout, slab, device.arrays
+        self.status = arrays.upload(np.full(STATUS_WORDS, -1, INT32))
+        self.kernels = device.kernels.fixed(layout, self.status, load, heartbeat)
+        self.new_weights = arrays.allocator((layout.num_rows,), layout.weights, result=True)
+        self.new_offsets = arrays.allocator((layout.num_local + 1,), INT32, result=True)
+        self._mailbox = None if slab is None else slab.mailbox
+        self._returning: dict[tuple[int, DType], list[Buffer]] = {}
+        self._node_maps: tuple[Buffer, Buffer] | None = None
+        nothing = (0, layout.topk)
+        self.no_slots = arrays.empty(nothing, INT32), arrays.empty(nothing, layout.weights)
+        own = _block(layout.rank, layout.max_tokens)
+        self._inboxes = [
+            Inbox(routing, list(map(arrays.as_bytes, sources)), [it[own] for it in sources])
+            for routing, *sources in self._carve(_forms(layout, rows))
+        ]
+
+    def _carve(self, forms: Sequence[Form]) -> list[list[Buffer]]:
+        """Buffers of these forms: a set in each half of the slab, or else one new set."""
+        if self._slab is None:
+            return [[self.device.arrays.empty(*form) for form in forms]]
+        places = list(zip(forms, _starts(forms), strict=False))
+        return [
+            [np.ndarray(*it, half, start) for it, start in places] for half in self._slab.halves
+        ]
+
+    def sum_by_node(self, nodes: list[list[int]]) -> None:
+        """From now on add up each node's ranks' sums first, for the bits of ``node_sums``."""
+        rank, size, tokens = self.layout.rank, self.layout.size, self.layout.max_tokens
+        if 1 < len(nodes) < size:
+            blocks = np.full((len(nodes), max(map(len, nodes))), -1)
+            for row, ranks in zip(blocks, nodes, strict=True):
+                row[: len(ranks)] = [peer + size * (peer != rank) for peer in ranks]
+            rows = np.where(blocks < 0, -1, blocks * tokens + np.arange(tokens)[:, None, None])
+            sums = np.arange(tokens * len(nodes), dtype=INT32).reshape(tokens, -1)
+            upload = self.device.arrays.upload
+            self._node_maps = upload(rows.astype(INT32).reshape(sums.size, -1)), upload(sums)
+
+    def post(
+        self,
+        sources: Sequence[Buffer],
+        ids: Buffer,
+        weights: Buffer,
+        signature: Signature,
+        serial: int,
+    ) -> Inbox:
+        """Put this rank's batch where the next round, or ``gather``, shows it to all."""
+        inbox, count = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0], len(ids)
+        for source, own in zip(sources, inbox.own, strict=False):
+            self.device.arrays.copy(source, own if count == len(own) else own[:count])
+        self.kernels.post(inbox.routing, (signature.digest + serial) & _TAG_BITS, ids, weights)
+        return inbox
+
+    def gather(self, call: Collective, inbox: Inbox, signature: Signature, serial: int) -> None:
+        """Get the other ranks' posts."""
+        call.phase("transfer")
+        if self._slab is not None:
+            call.meet(signature, serial)
+        else:
+            rank, peers, sends, receives = self.layout.rank, call.channel.peers, [], []
+            for buffer in inbox.routing, *inbox.sources:
+                rows = len(buffer) // self.layout.size
+                sends += [(peer, buffer[_block(rank, rows)]) for peer in peers]
+                receives += [(peer, buffer[_block(peer, rows)]) for peer in peers]
+            self._transfer(call, sends, receives, signature, serial)
+        call.phase("expand")
+
+    def returning(self, width: int, dtype: DType) -> Buffer:
+        """Where the next round's rows go back. In a slab, it has only as many as fit."""
+        views = self._returning.get((width, dtype))
+        if views is None:
+            rows = self.layout.returning_rows
+            if self._slab is not None:
+                rows = min(rows, len(self._slab.halves[0]) // max(width * dtype.itemsize, 1))
+            views = [view for (view,) in self._carve([((rows, width), dtype)])]
+            self._returning = {(width, dtype): views}
+        return views[self._mailbox.count % 2 if self._mailbox else 0]
+
+    def combine(
+        self,
+        call: Collective,
+        maps: FixedMaps[Buffer],
+        y: Buffer,
+        weighted: bool,
+        out: Buffer,
+        signature: Signature,
+        serial: int,
+    ) -> None:
+        """Send the sums of ``y`` back, and add up in ``[T, H]`` those that come."""
+        call.phase("reduce")
+        returning = self.returning(y.shape[1], y.dtype)
+        self.kernels.reduce(maps, y, weighted, returning)
+        call.phase("transfer")
+        if self._slab is not None:
+            call.meet(signature, serial)
+        else:
+            self._send_back(call, returning, signature, serial)
+        call.phase("reduce")
+        if self._node_maps is None:
+            self.kernels.add_up(maps, returning, weighted, out)
+        else:
+            (ranks, nodes), reduce_rows = self._node_maps, self.device.kernels.reduce_rows
+            sums = self.device.arrays.empty((len(out) * nodes.shape[1], out.shape[1]), out.dtype)
+            reduce_rows(returning, ranks[: len(sums)], None, sums)
+            reduce_rows(sums, nodes[: len(out)], None, out)
+
+    def _send_back(
+        self, call: Collective, returning: Buffer, signature: Signature, serial: int
+    ) -> None:
+        """Send each rank its block, after the header of a post with no tokens."""
+        (rank, size), peers = (self.layout.rank, self.layout.size), call.channel.peers
+        words = self.post([], *self.no_slots, signature, serial).routing.reshape((-1,))
+        each, rows = self.layout.routing_words, self.layout.block_rows
+        headers = [words[start : start + HEADER_WORDS] for start in range(0, len(words), each)]
+        sends = [(peer, headers[rank]) for peer in peers]
+        sends += [(peer, returning[_block(peer, rows)]) for peer in peers]
+        receives = [(peer, headers[peer]) for peer in peers]
+        receives += [(peer, returning[_block(size + peer, rows)]) for peer in peers]
+        self._transfer(call, sends, receives, signature, serial)
+
+    def _transfer(
+        self,
+        call: Collective,
+        sends: list[Block],
+        receives: list[Block],
+        signature: Signature,
+        serial: int,
+    ) -> None:
+        call.channel.begun += 1
+        call.transports.start(self.device, sends, receives)()
+        self.kernels.check_tags(self._inboxes[0].routing, (signature.digest + serial) & _TAG_BITS)
+
+    def take_fault(self) -> str | None:
+        """What the kernels have noted since the last time, if anything. It waits for the device."""
+        arrays, layout, faults = self.device.arrays, self.layout, self.status[:TRANSFERS]
+        outside, repeated, other, needed = arrays.download(faults).tolist()
+        if max(outside, repeated, other, needed) < 0:
+            return None
+        arrays.copy(arrays.upload(np.full(TRANSFERS, -1, INT32)), faults)
+        if other >= 0:
+            return (
+                f"rank {other} was in another call, so the results since the last check are wrong; "
+                "ranks must use the same fixed layer, handle and options, and replay the same graph"
+            )
+        if outside >= 0:
+            return (
+                f"topk_idx: token {outside} named an expert that does not exist, so that slot was "
+                f"dropped; pass ids from 0 to {len(layout.owner) - 1}, or -1 for an empty slot"
+            )
+        if repeated >= 0:
+            return (
+                f"topk_idx: token {repeated} named an expert twice, so the later slot was dropped; "
+                "a token's experts must differ"
+            )
+        return (
+            f"its experts needed {needed} rows, but max_rows is {layout.num_rows}, so the slots "
+            "past that were dropped; raise max_rows"
+        )
