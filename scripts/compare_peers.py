@@ -11,7 +11,7 @@ import contextlib
 import importlib.metadata
 import sys
 
-from peers import exchange, local
+from peers import exchange, local, slots
 from peers.contest import Contest, Entrant, NotRunError
 from peers.tensors import Tensors
 
@@ -25,6 +25,8 @@ CONTESTS = {
     "permute": local.permute,
     "unpermute": local.unpermute,
     "gate": local.gate,
+    "assign_pos": slots.assign_pos,
+    "prune": slots.prune,
     "round_trip": exchange.round_trip,
 }
 COLUMNS: Columns = {

@@ -4,6 +4,7 @@ docs/performance.md says what each row is.
 """
 
 import argparse
+import functools
 import sys
 import time
 from pathlib import Path
@@ -83,9 +84,9 @@ def wire(layers: Layers, repeats: int) -> list[Row]:
     rows = []
     for name, ep in layers.all.items():
         batch = ep.dispatch(*layers.given)
-        tasks = {
-            "dispatch": lambda ep=ep: ep.dispatch(*layers.given),
-            "combine": lambda ep=ep, batch=batch: ep.combine(batch.x, batch.handle),
+        tasks: dict[str, Task] = {
+            "dispatch": functools.partial(ep.dispatch, *layers.given),
+            "combine": functools.partial(ep.combine, batch.x, batch.handle),
         }
         for call, task in tasks.items():
             ratio = wire_bytes(rig, task) / max(crossing, 1)
@@ -112,7 +113,7 @@ def overlap(layers: Layers, repeats: int) -> list[Row]:
     """The other work is matrix products, as many as take about as long as a dispatch."""
     rig, ep, square = layers.problem.rig, layers.all["default"], np.ones((256, 256), np.float32)
 
-    def multiply(count: int) -> None:
+    def multiply(count: int) -> Any:
         for _ in range(count):
             square @ square
 

@@ -6,6 +6,7 @@ from mpi4py import MPI
 import moempi
 from moempi.comm import _library
 from moempi.comm.transport import _nccl
+from moempi.parallel import _small
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -20,6 +21,12 @@ _ROUTES = [
     pytest.param("gpu", None, marks=pytest.mark.gpu, id="gpu"),
 ]
 everywhere = pytest.mark.parametrize(("backend", "transport"), _ROUTES, indirect=["backend"])
+
+
+layer_routes = pytest.mark.parametrize(
+    ("backend", "transport"), [*_ROUTES, ("cpu", "auto")], indirect=["backend"]
+)
+"""With ``"auto"`` the ``group`` fixture takes every batch for a large one."""
 
 
 def on(*routes):
@@ -79,6 +86,8 @@ def group(groups, backend, transport, monkeypatch):
     """A group that many tests share, which also shows that errors leave it usable."""
     if backend.name == "emulated":
         pretend(monkeypatch)
+    if transport == "auto":
+        monkeypatch.setattr(_small, "MOST_TOKENS", 0)
     key = backend.name, transport
     if key not in groups:
         groups[key] = make_group(transport, timeout=90)

@@ -25,6 +25,8 @@ LOCAL = {
     "permute": ["Megatron-Core", "NumPy indexing", "index_select", "index_select, prepared"],
     "unpermute": ["Megatron-Core", "NumPy indexing", "embedding_bag"],
     "gate": ["softmax + topk"],
+    "assign_pos": ["NumPy argsort", "torch argsort"],
+    "prune": ["NumPy argsort", "torch argsort"],
 }
 EXCHANGES = ["expert-wise MPI", "expert-wise MPI, kept buffers", "Megatron-Core + gloo"]
 

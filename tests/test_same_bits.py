@@ -43,11 +43,19 @@ def layer(put, x, ids, weights):
     return [batch.x, batch.weights, batch.topk_idx, out, grad_y, grad_weights, grad_x]
 
 
+def fixed_layer(put, x, ids, weights):
+    with moempi.Group() as group:
+        fixed = moempi.ExpertParallel(EXPERTS, group, alignment=4).fixed(x, K, 70, max_rows=150)
+        batch = fixed.dispatch(x, ids, weights)
+        out = fixed.combine(batch.x, batch.handle)
+    return [batch.x, batch.weights, batch.device_offsets, batch.topk_idx, out]
+
+
 @pytest.mark.parametrize(
     "backend", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize("width", [135, 136])
-@pytest.mark.parametrize("family", [capacity, permutation, gate, fp8, layer])
+@pytest.mark.parametrize("family", [capacity, permutation, gate, fp8, layer, fixed_layer])
 def test_the_device_agrees_with_the_host(backend, family, width):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((TOKENS, width)).astype(ml_dtypes.bfloat16)

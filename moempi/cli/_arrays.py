@@ -1,5 +1,6 @@
 """Where a command keeps its arrays: on the host, or on a GPU for each rank."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,10 @@ class Arrays:
     def synchronize(self) -> None:
         """Wait for the work queued so far."""
 
+    def capture(self, step: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """A step's result, and what fills it again by replaying a CUDA graph."""
+        raise TypeError("only a GPU's work can be captured")
+
 
 class GpuArrays(Arrays):
     """CuPy arrays on a GPU that is current."""
@@ -57,6 +62,15 @@ class GpuArrays(Arrays):
 
     def synchronize(self) -> None:
         self._runtime.synchronize()
+
+    def capture(self, step: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        with self.xp.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                result = step()
+            finally:
+                graph = stream.end_capture()
+        return result, graph.launch
 
 
 def choose_arrays(device: str, group: Group) -> Arrays:

@@ -1,5 +1,6 @@
 """One collective call: its rounds, and then its transfers."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -30,14 +31,17 @@ class Collective(Agreement):
     """Where the rows are, from the opening round on."""
     shm: SharedMemory | None = None
     """Set if this call's exchange goes through it."""
-    _borrowed: tuple[Device, object] | None = None
+    closing: contextlib.ExitStack | None = None
+    """What is to be done when the call ends."""
+    phase: Callable[[str], object] = len
+    """Names what the call does next, for a profiler. Without one it is a builtin no-op."""
 
     def __init__(self, rounds: Rounds, transports: Transports, operation: str) -> None:
         self._rounds, self.channel, self.operation = rounds, rounds.channel, operation
         self.transports = transports
-        self._trace = trace = start_trace(operation)
-        self.phase: Callable[[str], object] = len if trace is None else trace.phase
-        """Names what the call does next, for a profiler. Without one it is a builtin no-op."""
+        if (trace := start_trace(operation)) is not None:
+            self.phase, self.closing = trace.phase, contextlib.ExitStack()
+            self.closing.callback(trace.close)
 
     def agree(
         self,
@@ -118,10 +122,5 @@ class Collective(Agreement):
     def borrow(self, device: Device, owner: object, ready: Event) -> None:
         """Use buffers that another stream has made, from ``ready`` until this call's work ends."""
         device.streams.wait(ready)
-        self._borrowed = device, owner
-
-    def close(self) -> None:
-        if self._borrowed is not None:
-            self._borrowed[0].streams.hold(self._borrowed[1])
-        if self._trace is not None:
-            self._trace.close()
+        self.closing = self.closing or contextlib.ExitStack()
+        self.closing.callback(device.streams.hold, owner)

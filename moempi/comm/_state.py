@@ -30,6 +30,7 @@ T = TypeVar("T")
 _only_caller = threading.Lock()
 """Shared by all groups where MPI allows no two threads inside it at once."""
 _numbers = itertools.count()
+IDLE, CALLING = Phase.IDLE, Phase.CALLING
 
 
 class GroupState:
@@ -76,16 +77,19 @@ class GroupState:
 
     # Calls
 
-    def run(self, operation: str, body: Callable[[Collective], T], *, agrees: bool = True) -> T:
-        """Make a blocking call, after those that have been started.
+    def run(
+        self, operation: str, body: Callable[..., T], *arguments: object, agrees: bool = True
+    ) -> T:
+        """Make the blocking call ``body(call, *arguments)``, after those that have been started.
 
         An error from ``body`` before its last round raises on all ranks. Unless it ``agrees``,
         it has no round in which to tell them.
         """
-        with self._claim(operation):
+        lock = self._lock
+        with self._claim(operation) if lock.locked() or lock is _only_caller else lock:
             if self._progress is not None:
                 self._progress.drain()
-            return self._execute(operation, body, agrees)
+            return self._execute(operation, body, arguments, agrees)
 
     def start(self, operation: str, prepare: Callable[[], Task[Any]]) -> Job:
         """Take a call's arguments now, and leave the rest, errors included, to another thread."""
@@ -133,15 +137,19 @@ class GroupState:
 
         self.channel.in_background = True
         try:
-            return self._execute(job.operation, body, True)
+            return self._execute(job.operation, body, (), True)
         finally:
             self.channel.in_background = False
 
-    def _execute(self, operation: str, body: Callable[[Collective], T], agrees: bool) -> T:
+    def _execute(
+        self, operation: str, body: Callable[..., T], arguments: tuple[object, ...], agrees: bool
+    ) -> T:
         channel, life = self.channel, self.life
-        if life.phase is Phase.CALLING:
-            self._cut_short("an interrupt")
-        life.begin(operation)
+        if life.phase is not IDLE:
+            if life.phase is CALLING:
+                self._cut_short("an interrupt")
+            life.check(operation)
+        life.phase, life.operation = CALLING, operation
         call = Collective(self._rounds, self.transports, operation)
         try:
             try:
@@ -150,7 +158,7 @@ class GroupState:
                     self.transports.check()
                 if self._progress is not None and agrees and operation != "close":
                     _raise_lost_error(self._progress)
-                result = body(call)
+                result = body(call, *arguments)
             except Exception as error:
                 if not (call.open and life.usable):
                     raise
@@ -162,12 +170,12 @@ class GroupState:
             raise
         finally:
             if life.usable:
-                channel.completed = channel.begun
+                channel.completed, life.phase = channel.begun, IDLE
                 channel.held.clear()
-            life.end()
             if self.transports.unfinished:
                 _unfinished.add(self)
-            call.close()
+            if call.closing is not None:
+                call.closing.close()
         return result
 
     def _cut_short(self, cause: str) -> None:

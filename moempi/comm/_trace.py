@@ -32,7 +32,7 @@ class Trace:
 def start_trace(operation: str) -> Trace | None:
     """The ranges for a call, or None if no profiler is listening."""
     kinds, torch = _nvtx(), sys.modules.get("torch.autograd.profiler")
-    if getattr(torch, "_is_profiler_enabled", False) and torch is not None:
+    if torch is not None and getattr(torch, "_is_profiler_enabled", False):
         kinds = [*kinds, torch.record_function]
     return Trace(kinds, operation) if kinds else None
 

@@ -44,6 +44,8 @@ def cached_check(
 
 def as_int(name: str, value: object, low: int, high: int = MAX_ROWS) -> int:
     """An integer argument within ``[low, high]``."""
+    if type(value) is int and low <= value <= high:
+        return value
     try:
         if isinstance(value, bool | np.bool_):
             raise TypeError
@@ -157,6 +159,9 @@ def as_rows(buffer: Buffer, leading: int = 1) -> Buffer:
 
 def as_counts(name: str, counts: Counts, length: int | None = None, why: str = "") -> HostArray:
     """Counts as a new int64 array on the host, in the shape that they came in."""
+    usual = type(counts) is np.ndarray and counts.dtype is INT64 and 0 < counts.size <= MAX_ROWS
+    if usual and length in (None, counts.size) and counts.item(counts.argmin()) >= 0:
+        return np.array(counts, order="C")
     device = find_device(name, counts)
     if device is not None:
         size = math.prod(inspect_ids(device, name, counts)[0])

@@ -8,7 +8,7 @@ As in ``_kernels``, shapes are trusted and contents are not.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 from moempi.devices._buffer import B
 from moempi.devices._dtypes import DType, HostArray
@@ -61,28 +61,32 @@ class FixedLayout(NamedTuple):
         return self.size * self.block_rows * (min(self.topk, self.size) if self.shared else 2)
 
 
-class FixedMaps(NamedTuple, Generic[B]):
-    """What one dispatch has worked out. The numbers are bounds, unless the layout is ``shared``."""
+FixedMaps: TypeAlias = tuple[B, int, int, int, int]
+"""What one dispatch has worked out: words that only its kernels can read; R; the tokens that have
+rows on this rank; where their rows start among those that go back; and how many go back in all. The
+numbers are bounds, unless the layout is ``shared``."""
 
-    words: B
-    """Only the kernels that made it can read it."""
-    num_rows: int
-    """R."""
-    served: int
-    """The tokens that have rows on this rank."""
-    first: int
-    """Where this rank's start among the rows that go back."""
-    returning_rows: int
+
+class Inbox(NamedTuple, Generic[B]):
+    """Where a dispatch finds all ranks' posts."""
+
+    routing: B
+    """``[W, routing_words]`` int32."""
+    sources: list[B]
+    """``[W * M, bytes]`` uint8 tokens, and their scales if there are any."""
 
 
 class FixedKernels(ABC, Generic[B]):
     """They are bound to a layout, a status, ``[E]`` int64 load, and any pinned heartbeat word."""
 
     @abstractmethod
-    def post(self, routing: B, tag: int, ids: B, weights: B) -> None:
-        """Write this rank's row of ``[W, routing_words]``. A bad id becomes -1, and is noted.
+    def post(self, inbox: Inbox[B], tag: int, sources: Sequence[B], ids: B, weights: B) -> bool:
+        """Write this rank's ``[T, width]`` sources and its routing. A bad id is noted, and dropped.
 
         ``[T, K]`` ids have any integer dtype. The heartbeat gets a new number.
+
+        Returns:
+            Whether the host already knows of a bad id.
         """
 
     @abstractmethod
@@ -106,7 +110,7 @@ class FixedKernels(ABC, Generic[B]):
 
     @abstractmethod
     def expand(self, maps: FixedMaps[B], sources: Sequence[B], outs: Sequence[B]) -> None:
-        """Fill the first R rows of each out from its source, ``[W * M, bytes]`` uint8."""
+        """Fill the first R rows of each out from its source in an inbox."""
 
     @abstractmethod
     def reduce(self, maps: FixedMaps[B], y: B, weighted: bool, returning: B) -> None:

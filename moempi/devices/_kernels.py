@@ -3,7 +3,7 @@
 Kernels trust shapes and dtypes, which their callers check, and never trust contents: whatever an
 id, a count or a map holds, they stay in bounds and write all of every buffer that they return. Any
 extent may be zero. Maps are int32 with -1 for "none", and -1 may stand in any column. No kernel
-waits for the device: numbers for the host come as a ``Readback``.
+waits for the device, unless it may return None: numbers for the host come as a ``Readback``.
 
 T tokens, K slots a token, E experts, W ranks, R expert rows.
 """
@@ -119,10 +119,14 @@ class Kernels(ABC, Generic[B]):
         """
 
     @abstractmethod
-    def list_slots(self, ids: B, position: B, starts: B, size: int) -> B:
-        """An int64 ``result`` of ``size`` with ``i`` at ``starts[ids[i]] + position[i]``.
+    def prune_slots(self, ids: B, quota: HostArray) -> B | None:
+        """``keep_slots`` by each id's ranking, or None if one other than -1 is out of range."""
 
-        ``starts`` is the int64 exclusive scan of the ranking's totals, and ``size`` their sum.
+    @abstractmethod
+    def list_slots(self, ids: B, ends: HostArray) -> B | None:
+        """An int64 ``result``: the indices of ``[N]`` ids other than -1, stably sorted by id.
+
+        It is None unless int64 ``ends``, none negative, are the running totals of all those ids.
         """
 
     @abstractmethod

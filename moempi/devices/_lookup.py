@@ -68,6 +68,19 @@ def device_of(**arrays: Array) -> Device:
     return chosen
 
 
+def plain_forms(*arrays: Array) -> tuple[object, ...] | None:
+    """The shapes and dtypes of NumPy arrays whose memory kernels can use as it is, or else None.
+
+    What a call makes of such arrays depends on nothing else, so it need work that out only once.
+    """
+    forms: tuple[object, ...] = ()
+    for array in arrays:
+        if type(array) is not np.ndarray or not array.flags.carray:
+            return None
+        forms += array.shape, array.dtype
+    return forms
+
+
 def _new_finder(array: object) -> Finder | None:
     # A library that the caller has not imported cannot have made the array.
     cupy, torch, masked = (sys.modules.get(name) for name in ("cupy", "torch", "numpy.ma"))

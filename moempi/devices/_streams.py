@@ -103,12 +103,15 @@ class StreamOrder:
         if streams.current() != self._latest and not streams.capturing():
             streams.wait(self._end)
 
-    def leave(self, owner: object, origin: Hashable = None) -> Hashable:
-        """End a call, and name its stream. ``origin`` made any of ``owner``'s other buffers."""
+    def leave(self, owner: object, borrowed: tuple[object, Hashable] | None = None) -> Hashable:
+        """End a call, and name its stream. It may have ``borrowed`` from the stream of another."""
         streams = self._streams
         stream, captured = streams.current(), streams.capturing()
-        if captured or stream != self._home or origin not in (None, stream):
+        place = stream, captured
+        if captured or stream != self._home:
             streams.hold(owner)
+        if borrowed is not None and borrowed[1] != place:
+            streams.hold(borrowed[0])
         if not captured:
             self._latest, self._end = stream, streams.record()
-        return stream
+        return place

@@ -49,16 +49,15 @@ def assign_pos(x: Array, cum_count: Counts) -> Array:
     ends = as_counts("cum_count", cum_count).reshape(-1)
     as_int("the length of cum_count", len(ends), 0, MAX_EXPERTS)
     ids = flat_ids(device, "x", x)
-    position, counts = rank_checked(device, "x", x, ids, len(ends))
-    real_ends = np.cumsum(counts)
-    if not np.array_equal(ends, real_ends):
+    listed = device.kernels.list_slots(ids, ends)
+    if listed is None:
+        real_ends = np.cumsum(count_checked(device, "x", x, ids, len(ends)))
         expert = int((ends != real_ends).argmax())
         raise ValueError(
             f"cum_count[{expert}] is {ends[expert]}, but x has {real_ends[expert]} slots for "
             f"experts 0 to {expert}; pass the cumulative sum of number_count(x, {len(ends)})"
         )
-    starts = device.arrays.upload(ends - counts)
-    return device.arrays.give(device.kernels.list_slots(ids, position, starts, int(counts.sum())))
+    return device.arrays.give(listed)
 
 
 def flat_ids(device: Device, name: str, array: Array) -> Buffer:
@@ -67,19 +66,16 @@ def flat_ids(device: Device, name: str, array: Array) -> Buffer:
     return device.arrays.take_numbers(array).reshape((-1,))
 
 
-def rank_checked(
-    device: Device, name: str, array: Array, ids: Buffer, num_experts: int
-) -> tuple[Buffer, HostArray]:
-    """Each slot's position and each expert's count, for the flat ``ids`` of ``array``."""
-    ranking = device.kernels.rank_slots(ids, num_experts)
-    tally = device.arrays.download(ranking.tally)
+def count_checked(device: Device, name: str, array: Array, ids: Buffer, experts: int) -> HostArray:
+    """Each expert's count for the flat ``ids`` of ``array``, or an error for one out of range."""
+    tally = device.arrays.download(device.kernels.rank_slots(ids, experts).tally)
     slot = int(tally[-1])
     if slot != NO_FAULT:
         shape, _ = device.arrays.inspect(array)
         token = slot // shape[-1] if len(shape) > 1 else slot
         expert = device.arrays.download(ids[slot : slot + 1])[0]
         raise ValueError(
-            f"{name}: token {token} names expert {expert}, but there are {num_experts} experts; "
+            f"{name}: token {token} names expert {expert}, but there are {experts} experts; "
             "pass ids below that, or -1 for an empty slot"
         )
-    return ranking.position, tally[:-1]
+    return tally[:-1]

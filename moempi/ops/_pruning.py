@@ -16,7 +16,7 @@ from moempi.devices._arguments import (
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import FLOAT32, FLOAT64
 from moempi.devices._lookup import device_of, find_device, host_device
-from moempi.ops._counting import flat_ids, rank_checked
+from moempi.ops._counting import count_checked, flat_ids
 
 
 def limit_by_capacity(expert_count: Counts, capacity: Counts, n_worker: int) -> Array:
@@ -60,8 +60,10 @@ def prune_gate_by_capacity(
     total = as_num_experts("n_expert * n_worker", total)
     quota = as_counts("expert_count", expert_count, total, "n_expert * n_worker").reshape(-1)
     ids = flat_ids(device, "gate_idx", gate_idx)
-    position, _ = rank_checked(device, "gate_idx", gate_idx, ids, total)
-    kept = device.kernels.keep_slots(ids, position, device.arrays.upload(quota))
+    kept = device.kernels.prune_slots(ids, quota)
+    if kept is None:
+        count_checked(device, "gate_idx", gate_idx, ids, total)
+        raise RuntimeError("gate_idx changed during the call; leave it alone until that returns")
     shape, dtype = device.arrays.inspect(gate_idx)
     return device.arrays.give(kept.reshape(shape), dtype)
 

@@ -34,9 +34,8 @@ class Batch:
 
     def segments(self) -> Iterator[tuple[int, slice]]:
         """Each local expert's global id and the slice of its real rows, empty experts included."""
-        plan = self.handle._plan
-        runs = plan.experts.local_experts, *(it.tolist() for it in plan.runs())
-        for expert, start, count in zip(*runs, strict=False):
+        experts, offsets, counts = self.handle.runs()
+        for expert, start, count in zip(experts, offsets.tolist(), counts.tolist(), strict=False):
             yield expert, slice(start, start + count)
 
 
@@ -50,11 +49,11 @@ class FixedBatch(Batch):
 
     @property
     def offsets(self) -> HostArray:  # type: ignore[override]
-        return self.handle._plan.runs()[0]
+        return self.handle.runs()[1]
 
     @property
     def counts(self) -> HostArray:  # type: ignore[override]
-        return self.handle._plan.runs()[1]
+        return self.handle.runs()[2]
 
     def __repr__(self) -> str:
         return f"<batch of {len(self.x)} fixed rows>"

@@ -93,7 +93,6 @@ def make_plan(
         device=device,
         serial=serial,
         leading=leading,
-        num_rows=layout.num_rows,
         id_dtype=id_dtype,
         routes=mine.routes,
         sent=mine.sent,

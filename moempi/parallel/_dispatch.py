@@ -37,33 +37,23 @@ class Dispatch:
         capacity: int | None = None,
         drop: str = "position",
     ) -> None:
-        self._layer = layer
-        self.device = device = device_of(
-            x=x, topk_idx=topk_idx, topk_weights=topk_weights, scale=scale
-        )
-        self._given = _inputs.take_dispatch(
-            device, layer, x, topk_idx, topk_weights, scale, capacity, drop
-        )
+        given = _inputs.take_dispatch(layer, x, topk_idx, topk_weights, scale, capacity, drop)
+        self._layer, self._given, self.device = layer, given, given.device
 
     def run(self, call: Collective) -> Batch:
         layer, device, given = self._layer, self.device, self._given
+        if device.on_host and (batch := _small.dispatch(call, layer, given)) is not None:
+            return batch
+
         experts, arrays = layer.experts, device.arrays
         # A token with one slot goes to one rank anyway.
         paths = experts.relayed if layer.relays and given.ids.shape[1] > 1 else experts.direct
-
-        posted = _small.post(layer, device, given) if device.on_host else None
-        if posted is not None:
-            call.flags |= call.POSTED
-            call.agree(device, None, given.signature)
-            if not call.flags & call.COUNTED:
-                return _small.receive(call, layer, given, *posted)
-
         call.phase("count")
         mine = wanted = count_routes(device, experts, paths, given.ids, layer.rank_invariant)
-        if posted is None:
+        if not call.flags & call.POSTED:
             call.flags |= call.COUNTED
             theirs = call.agree(device, mine.numbers, given.signature)
-        if call.flags & call.POSTED:
+        if call.flags & call.POSTED:  # By some ranks, before they heard of a large batch.
             theirs = call.swap(mine.numbers)
         if given.capacity is not None:
             call.phase("drop")
@@ -120,7 +110,7 @@ class Dispatch:
             plan.made = device.streams.current(), device.streams.record()
         layer.state.dispatches += 1
         np.add(layer.load, wanted.sent, out=layer.load)
-        return _batch(arrays.give, Handle(plan), layout, outs, weights, offsets, ids)
+        return _batch(arrays.give, plan, layout, outs, weights, offsets, ids)
 
     def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:
         batch.x, batch.weights, batch.topk_idx = map(lend, (batch.x, batch.weights, batch.topk_idx))

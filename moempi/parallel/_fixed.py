@@ -6,7 +6,6 @@ part, and remembers what was wrong until ``check``.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,10 +24,10 @@ from moempi.devices._arguments import (
 )
 from moempi.devices._buffer import Array, Buffer, Form, Shape
 from moempi.devices._device import Device
-from moempi.devices._dtypes import INT32, signed, wide_float
+from moempi.devices._dtypes import signed, wide_float
 from moempi.devices._fp8_format import scale_layout
 from moempi.devices._limits import MAX_TOPK
-from moempi.devices._lookup import device_of
+from moempi.devices._lookup import device_of, host_device, plain_forms
 from moempi.devices._streams import StreamOrder, not_capturable
 from moempi.parallel._batch import Batch, FixedBatch
 from moempi.parallel._inputs import Layer, check_dispatch
@@ -55,32 +54,34 @@ class Fixed:
         self._layer, self._state, self._serial = layer, layer.state, 0
         self._problem: tuple[type[Exception], str] | None = None
         self._checked: dict[tuple[Form, Form, Form], _Checked] = {}
-        self._state.run("fixed", lambda call: self._open(call, like, k, max_tokens, max_rows, fp8))
+        self._plain: dict[object, _Checked] = {}
+        *idle, y = self._state.run("fixed", self._open, like, k, max_tokens, max_rows, fp8)
         # A round trip loads the kernels and connects NCCL's peers, which a capture does not allow.
-        self._state.run("fixed", functools.partial(self._dispatch, None), agrees=False)
-        self._state.run("fixed", functools.partial(self._combine, None, None, True), agrees=False)
+        self._state.run("fixed", self._dispatch, *idle, agrees=False)
+        self._state.run("fixed", self._combine, y, self._latest, True, agrees=False)
         self.check()
 
     def _open(
         self, call: Collective, like: Array, k: int, tokens: int, max_rows: int | None, fp8: bool
-    ) -> None:
+    ) -> list[Array]:
+        """Agree and allocate. Returns a dispatch's arguments for one idle token, and a ``y``."""
         layer, state, experts = self._layer, self._state, self._layer.experts
         self._device = device = device_of(like=like)
         arrays, (shape, self._dtype) = device.arrays, inspect_summable(device, "like", like)
         if not shape:
             raise ValueError("like has no axes; pass an array whose last axis is the tokens' width")
         self._width, native = shape[-1], self._dtype.newbyteorder("=")
-        self._fp8, topk = as_flag("fp8", fp8), as_int("k", k, 1, MAX_TOPK)
+        fp8, topk = as_flag("fp8", fp8), as_int("k", k, 1, MAX_TOPK)
         tokens = as_int("max_tokens", tokens, 1)
         limit = None if max_rows is None else as_int("max_rows", max_rows, 0)
         padding = experts.num_experts * (layer.alignment - 1)
         check_rows("rows for all ranks' slots", 2 * state.size * tokens * topk + padding)
         options = wide_float(native), layer.alignment, layer.rank_invariant, limit
         layout, rows = lay_out(experts, topk, tokens, *options), [(self._width, self._dtype)]
-        if self._fp8:
+        if fp8:
             rows = [(self._width, arrays.float8), scale_layout(self._width, False)]
         values = {"dtype": self._dtype, "width": self._width, "k": topk, "max_tokens": tokens}
-        values |= {"max_rows": limit, "fp8_flag": self._fp8}
+        values |= {"max_rows": limit, "fp8_flag": fp8}
         call.agree(device, None, {**layer.signature.values, **values}, last=True)
         back = self._width * native.itemsize
         slab = state.slab(slab_bytes(layout, rows, back)) if device.on_host else None
@@ -90,14 +91,22 @@ class Fixed:
         self._capturable = state.size == 1 or transport.returns_early
         load = layer.load if device.on_host else arrays.upload(np.zeros_like(layer.load))
         layout = layout._replace(shared=slab is not None)
-        self._posts = Posts(device, layout, rows, slab, load, transport.heartbeat())
+        self._posts = Posts(device, experts, layout, rows, slab, load, transport.new_heartbeat())
         self._posts.returning(self._width, native)
         if layer.node_sums:
             self._posts.sum_by_node(experts.nodes)
-        self._new_rows = [arrays.allocator((layout.num_rows, n), it, result=True) for n, it in rows]
+        new = [arrays.allocator((layout.num_rows, n), it, result=True) for n, it in rows]
+        self._new_rows, self._new_scales = new[0], new[1] if fp8 else None
+        self._rows_form, self._on_gpu = ((layout.num_rows, self._width), native), not device.on_host
+        self._numpy = device.on_host and device is host_device() and self._dtype.isnative
         self._no_rows = arrays.empty((0, self._width), native)
-        if self._fp8:
-            device.kernels.quantize_fp8(arrays.upload(np.zeros((1, self._width), native)), False)
+        idle = (
+            np.zeros((1, self._width), self._dtype),
+            np.full((1, topk), -1),
+            np.zeros((1, topk), layout.weights),
+        )
+        warm_up = [arrays.upload(it, result=True) for it in idle]
+        warm_up.append(arrays.result(self._rows_form[0], self._dtype))
         self._order = StreamOrder(device.streams)
         call.commit()
 
@@ -110,6 +119,7 @@ class Fixed:
             Signature({"operation": "fixed.combine", **self._name, "weighted_flag": weighted})
             for weighted in (False, True)
         ]
+        return list(map(arrays.give, warm_up))
 
     def dispatch(self, x: Array, topk_idx: Array, topk_weights: Array) -> Batch:
         """Send up to ``max_tokens`` tokens to their experts.
@@ -122,8 +132,8 @@ class Fixed:
         Returns:
             A batch with ``max_rows`` rows, of which the first ``device_offsets[-1]`` are written.
         """
-        body = functools.partial(self._dispatch, (x, topk_idx, topk_weights))
-        outcome = self._state.run("fixed.dispatch", body, agrees=False)
+        run = self._state.run
+        outcome = run("fixed.dispatch", self._dispatch, x, topk_idx, topk_weights, agrees=False)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -139,8 +149,7 @@ class Fixed:
         Returns:
             ``[..., H]``, zero for a token with no row.
         """
-        body = functools.partial(self._combine, (y,), handle, weighted)
-        outcome = self._state.run("fixed.combine", body, agrees=False)
+        outcome = self._state.run("fixed.combine", self._combine, y, handle, weighted, agrees=False)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -150,6 +159,7 @@ class Fixed:
 
         def run(call: Collective) -> None:
             call.transports.check_device(self._device)
+            call.transports.finish()
             self._order.enter()
             fault, problem, self._problem = self._posts.take_fault(), self._problem, None
             self._order.leave(self._posts)
@@ -165,65 +175,67 @@ class Fixed:
         layout, place = self._posts.layout, self._device.place
         return f"<Fixed: {layout.max_tokens} tokens and {layout.num_rows} rows on {place}>"
 
-    def _dispatch(self, given: tuple[Array, ...] | None, call: Collective) -> Batch | Exception:
-        """With nothing ``given``, the rank takes part as it does after an error."""
-        posts, device, problem = self._posts, self._device, None
-        if not device.on_host and not self._enter():
+    def _dispatch(
+        self, call: Collective, x: Array, ids: Array, weights: Array
+    ) -> Batch | Exception:
+        posts, on_gpu, problem = self._posts, self._on_gpu, None
+        if on_gpu and not self._enter():
             return not_capturable(f"fixed.dispatch over {call.transports.device_name!r}")
-        leading: Shape = (0,)
-        sources: list[Buffer] = []
         try:
-            outs = [new() for new in self._new_rows]
-            if given is not None:
-                leading, sources, ids, weights, kept = self._take(*given)
+            checked = plain = self._plain.get(plain_forms(x, ids, weights))
+            if checked is None:
+                checked, sources, ids, weights = self._take(x, ids, weights)
+            else:
+                sources = [x]
+            leading, kept = checked.leading, checked.new_ids()
+            outs = (
+                [self._new_rows(), self._new_scales()] if self._new_scales else [self._new_rows()]
+            )
         except Exception as error:
-            given, outs, problem = None, [], self._remember("fixed.dispatch", error)
-        if given is None:
-            ids, weights = posts.no_slots
-            kept = device.arrays.result(ids.shape, INT32)
+            problem, leading, sources = self._remember("fixed.dispatch", error), (0,), []
+            ids, weights = kept, _ = posts.no_slots
         row_weights, offsets, serial = posts.new_weights(), posts.new_offsets(), self._serial + 1
 
-        inbox = posts.post(sources, ids, weights, self._dispatching, serial)
-        posts.gather(call, inbox, self._dispatching, serial)
-        maps = posts.kernels.map(inbox.routing, row_weights, offsets, kept)
-        self._serial, known = serial, (device, serial, leading, posts.layout.num_rows, posts, maps)
-        self._latest = plan = PostedPlan(self._layer.experts, *known, None, INT32)
+        routing, posted = posts.gather(call, sources, ids, weights, self._dispatching, serial)
+        maps = posts.kernels.map(routing, row_weights, offsets, kept)
+        self._serial = serial
+        self._latest = plan = PostedPlan(posts, maps, serial, leading)
         if problem is None:
-            posts.kernels.expand(maps, inbox.sources, outs)
-        if not device.on_host:
-            plan.stream = self._order.leave(plan)
+            posts.kernels.expand(maps, posted, outs)
+        if on_gpu:
+            plan.stream = self._order.leave(posts)
         if problem is not None:
             return problem
-        give = device.arrays.give
-        if len(leading) != 1:
-            kept = kept.reshape((*leading, kept.shape[1]))
-        rows = give(outs[0]), give(row_weights), give(outs[1]) if self._fp8 else None
-        return FixedBatch(*rows, give(offsets), give(kept), Handle(plan))
+        if plain:
+            return FixedBatch(outs[0], row_weights, None, offsets, kept, plan)
+        give, kept = self._device.arrays.give, kept.reshape((*leading, kept.shape[1]))
+        rows = give(outs[0]), give(row_weights), give(outs[1]) if self._new_scales else None
+        return FixedBatch(*rows, give(offsets), give(kept), plan)
 
-    def _combine(
-        self, given: tuple[Array] | None, handle: Handle | None, flag: bool, call: Collective
-    ) -> Array | Exception:
-        posts, device, plan, weighted, problem = self._posts, self._device, self._latest, True, None
-        if not device.on_host and not self._enter():
+    def _combine(self, call: Collective, y: Array, handle: object, flag: bool) -> Array | Exception:
+        posts, on_gpu, plan, weighted = self._posts, self._on_gpu, self._latest, True
+        if on_gpu and not self._enter():
             return not_capturable(f"fixed.combine over {call.transports.device_name!r}")
-        y = out = self._no_rows
+        (shape, dtype), problem = self._rows_form, None
         try:
-            if given is not None:
-                plan = self._plan_of(handle)
-                weighted = as_flag("weighted", flag)
-                out = device.arrays.result((math.prod(plan.leading), self._width), y.dtype)
-                y = self._take_rows(given[0])
+            if type(handle) is not PostedPlan or handle.posts is not posts:
+                raise _wrong_handle(handle)
+            plan, weighted = handle, flag is True or as_flag("weighted", flag)
+            if not (plain := plain_forms(y) == self._rows_form and self._numpy):
+                y = self._take_rows(y)
+            out = self._device.arrays.result((math.prod(plan.leading), shape[1]), dtype)
         except Exception as error:
-            out, problem = y, self._remember("fixed.combine", error)
+            problem, y, out = self._remember("fixed.combine", error), self._no_rows, self._no_rows
 
-        posts.combine(call, plan.maps, y, weighted, out, self._combining[weighted], plan.serial)
-        if not device.on_host:
-            self._order.leave(plan, plan.stream)
-        if problem is not None or given is None:
+        returning, signature = posts.returning(shape[1], dtype), self._combining[weighted]
+        posts.combine(call, plan.maps, y, weighted, returning, out, signature, plan.serial)
+        if on_gpu:
+            self._order.leave(posts, (plan.maps, plan.stream))
+        if problem is not None:
             return problem
         if len(plan.leading) != 1:
-            out = out.reshape((*plan.leading, self._width))
-        return device.arrays.give(out, self._dtype)
+            out = out.reshape((*plan.leading, shape[1]))
+        return out if plain else self._device.arrays.give(out, self._dtype)
 
     def _enter(self) -> bool:
         """Order a call on a GPU behind the one before, unless it cannot be made here."""
@@ -241,22 +253,24 @@ class Fixed:
 
     def _take(
         self, x: Array, topk_idx: Array, topk_weights: Array
-    ) -> tuple[Shape, list[Buffer], Buffer, Buffer, Buffer]:
-        """The tokens' axes, the sources, ids and weights, and room for the ids that are kept."""
+    ) -> tuple[_Checked, list[Buffer], Buffer, Buffer]:
+        """What follows from their forms, and then the sources, ids and weights."""
         device = device_of(x=x, topk_idx=topk_idx, topk_weights=topk_weights)
         if device is not self._device:
             raise self._elsewhere("x", device)
         arrays = device.arrays
         forms = arrays.inspect(x), arrays.inspect(topk_idx), arrays.inspect(topk_weights)
-        leading, new_ids = self._checked.get(forms) or self._check(forms)
-        tokens = arrays.take_numbers(x) if self._fp8 else arrays.take(x)
+        checked, fp8 = self._checked.get(forms) or self._check(forms), self._new_scales is not None
+        tokens = arrays.take_numbers(x) if fp8 else arrays.take(x)
         ids, weights = arrays.take_numbers(topk_idx), arrays.take_numbers(topk_weights)
-        if weights.dtype is not self._posts.layout.weights:
-            weights = as_float(device, weights, self._posts.layout.weights)
-        if len(leading) != 1:
-            tokens, ids, weights = (as_rows(it, len(leading)) for it in (tokens, ids, weights))
-        sources = list(device.kernels.quantize_fp8(tokens, False)) if self._fp8 else [tokens]
-        return leading, sources, ids, weights, new_ids()
+        weights = as_float(device, weights, self._posts.layout.weights)
+        tokens, ids, weights = (as_rows(it, len(checked.leading)) for it in (tokens, ids, weights))
+        if fp8:
+            return checked, list(device.kernels.quantize_fp8(tokens, False)), ids, weights
+        same = tokens is x and ids is topk_idx and weights is topk_weights
+        if same and (key := plain_forms(x, ids, weights)):
+            self._plain[key] = checked
+        return checked, [tokens], ids, weights
 
     def _check(self, forms: tuple[Form, Form, Form]) -> _Checked:
         check_dispatch((self._layer.signature, *forms, None), None, "position")
@@ -274,22 +288,11 @@ class Fixed:
         self._checked[forms] = _Checked(leading, self._device.arrays.allocator(*kept, result=True))
         return self._checked[forms]
 
-    def _plan_of(self, handle: object) -> PostedPlan:
-        if not isinstance(handle, Handle):
-            raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
-        plan = handle._plan
-        if not isinstance(plan, PostedPlan) or plan.posts is not self._posts:
-            raise ValueError("the handle is from another layer's dispatch; pass it to that layer")
-        return plan
-
     def _take_rows(self, y: Array) -> Buffer:
         device = device_of(y=y)
         if device is not self._device:
             raise self._elsewhere("y", device)
-        (shape, dtype), wanted = (
-            device.arrays.inspect(y),
-            (self._posts.layout.num_rows, self._width),
-        )
+        (shape, dtype), wanted = device.arrays.inspect(y), self._rows_form[0]
         if shape != wanted or dtype != self._dtype:
             check_shape("y", shape, wanted, "a row as wide as like's for each row of batch.x")
             raise TypeError(f"y has dtype {dtype}; pass like's, which is {self._dtype}")
@@ -300,3 +303,9 @@ class Fixed:
             return TypeError(f"{name} is of another array library than like; pass that kind")
         error = ValueError if device.on_host == self._device.on_host else TypeError
         return error(f"{name} is on {device.place}, but like was on {self._device.place}; move it")
+
+
+def _wrong_handle(handle: object) -> Exception:
+    if isinstance(handle, Handle):
+        return ValueError("the handle is from another layer's dispatch; pass it to that layer")
+    return TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from moempi.comm.control._signature import Signature, as_text
 from moempi.devices._arguments import (
@@ -25,8 +28,9 @@ from moempi.devices._arguments import (
 from moempi.devices._buffer import Array, Buffer, Form, Shape
 from moempi.devices._device import Device
 from moempi.devices._dtypes import DType, HostArray
+from moempi.devices._lookup import device_of, plain_forms
 from moempi.parallel._expert_map import ExpertMap
-from moempi.parallel._plan import Handle, Plan, PostedPlan
+from moempi.parallel._plan import Plan, PostedPlan
 from moempi.parallel._posts import Posts
 
 if TYPE_CHECKING:
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
     from moempi.comm.transport._shm import Slab
 
 DROP_POLICIES = ("position", "weight")
+_MOST_PLAIN = 1024
 
 
 class Layer(NamedTuple):
@@ -55,9 +60,13 @@ class Layer(NamedTuple):
     """For small batches, if the ranks can share one."""
     posts: dict[tuple[int, Device], Posts | None]
     """By a dispatch's digest."""
+    plain: dict[object, tuple[Device, Signature, Shape]]
+    """What dispatches with no options have made of some ``plain_forms``."""
 
 
-class DispatchArguments(NamedTuple):
+@dataclass(slots=True)
+class DispatchArguments:
+    device: Device
     signature: Signature
     leading: Shape
     """The tokens' axes."""
@@ -118,7 +127,6 @@ def check_dispatch(
 
 
 def take_dispatch(
-    device: Device,
     layer: Layer,
     x: Array,
     topk_idx: Array,
@@ -127,15 +135,23 @@ def take_dispatch(
     capacity: int | None,
     drop: str,
 ) -> DispatchArguments:
-    inspect = device.arrays.inspect
+    key = None
+    if type(x) is np.ndarray and scale is None and capacity is None and drop is DROP_POLICIES[0]:
+        key = plain_forms(x, topk_idx, topk_weights)
+        if known := layer.plain.get(key):
+            return DispatchArguments(*known, [x], topk_idx, topk_weights, None, drop)
+    device = device_of(x=x, topk_idx=topk_idx, topk_weights=topk_weights, scale=scale)
+    arrays, inspect = device.arrays, device.arrays.inspect
     form, scales = inspect(x), None if scale is None else inspect(scale)
     forms = layer.signature, form, inspect(topk_idx), inspect(topk_weights), scales
     (signature, capacity), leading = check_dispatch(forms, capacity, drop), form[0][:-1]
-    ids, weights = device.arrays.take_numbers(topk_idx), take_weights(device, topk_weights)
+    ids, weights = arrays.take_numbers(topk_idx), take_weights(device, topk_weights)
     if len(leading) != 1:
         ids, weights = as_rows(ids, len(leading)), as_rows(weights, len(leading))
     sources = _take_tokens(device, x, scale, leading)
-    return DispatchArguments(signature, leading, sources, ids, weights, capacity, drop)
+    if key and ids is topk_idx and weights is topk_weights and len(layer.plain) < _MOST_PLAIN:
+        layer.plain[key] = device, signature, leading
+    return DispatchArguments(device, signature, leading, sources, ids, weights, capacity, drop)
 
 
 def take_redispatch(
@@ -153,20 +169,23 @@ def sum_signature(dtype: DType, width: int, weighted: bool, grad_weights: bool) 
 
 
 def plan_of(handle: object, layer: Layer, device: Device) -> Plan | PostedPlan:
-    if not isinstance(handle, Handle):
+    if isinstance(handle, Plan):
+        experts, made_on = handle.experts, handle.device
+    elif isinstance(handle, PostedPlan):
+        experts, made_on = handle.posts.experts, handle.posts.device
+        if handle.routing is None:
+            raise ValueError("the handle is from ep.fixed, which has only combine; pass it to that")
+    else:
         raise TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")
-    plan = handle._plan
-    if plan.experts is not layer.experts:
+    if experts is not layer.experts:
         raise ValueError("the handle is from another ExpertParallel; pass it to that one")
-    if type(plan) is PostedPlan and plan.routing is None:
-        raise ValueError("the handle is from ep.fixed, which has only combine; pass it to that")
-    if plan.device.place != device.place:
-        error = ValueError if plan.device.on_host == device.on_host else TypeError
+    if made_on.place != device.place:
+        error = ValueError if made_on.on_host == device.on_host else TypeError
         raise error(
             f"the arrays are on {device.place}, but the handle's dispatch ran on "
-            f"{plan.device.place}; pass arrays on that device"
+            f"{made_on.place}; pass arrays on that device"
         )
-    return plan
+    return handle
 
 
 def borrow(call: Collective, device: Device, plan: Plan) -> None:
@@ -180,7 +199,7 @@ def take_expert_rows(
 ) -> tuple[Buffer, DType]:
     """Summable ``[R, H]`` rows, and the dtype that they came in."""
     form = device.arrays.inspect(rows)
-    _check_expert_rows(name, form, plan.num_rows)
+    _check_expert_rows(name, form, plan.layout.num_rows if isinstance(plan, Plan) else plan.maps[1])
     return device.arrays.take_numbers(rows), form[1]
 
 

@@ -87,7 +87,7 @@ class ExpertParallel:
             if state.rank == 0 and len(nodes) > 1:
                 logging.getLogger("moempi").info(_RELAYS if relays else _DIRECT, state.layers)
             options, slab = (multiple, invariant, by_node), state.slab(SLAB_BYTES * state.size)
-            return Layer(state, signature, expert_map, *options, relays, load, [], slab, {})
+            return Layer(state, signature, expert_map, *options, relays, load, [], slab, {}, {})
 
         self._layer = state.run("ExpertParallel", make)
 

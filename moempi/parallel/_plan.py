@@ -1,6 +1,6 @@
 """What a dispatch works out once, and every later call on its handle reuses."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -105,8 +105,20 @@ class Slots(NamedTuple):
     """The expert row of each slot that it brings."""
 
 
+class Handle:
+    """The routes of one dispatch. It is opaque, and can be used any number of times."""
+
+    __slots__ = ("__weakref__",)
+    serial: int
+    runs: Callable[..., tuple[list[int], HostArray, HostArray]]
+    """Gives the local experts' ids, offsets and counts."""
+
+    def __repr__(self) -> str:
+        return f"<handle of dispatch {self.serial}>"
+
+
 @dataclass(eq=False, repr=False, slots=True)
-class Plan:
+class Plan(Handle):
     """T tokens with K slots, of which this rank's experts get N, which expand to R rows."""
 
     experts: ExpertMap
@@ -115,7 +127,6 @@ class Plan:
     serial: int
     leading: Shape
     """The tokens' axes."""
-    num_rows: int
     id_dtype: DType
     routes: Routes[Buffer]
     """After drops."""
@@ -140,40 +151,26 @@ class Plan:
     made: tuple[Hashable, Event] | None = None
     """On a GPU, the stream that made the plan, and the point at which it had."""
 
-    def runs(self) -> tuple[HostArray, HostArray]:
-        """The local experts' offsets and counts."""
-        return self.layout.offsets, self.layout.counts
+    def runs(self) -> tuple[list[int], HostArray, HostArray]:
+        return self.experts.local_experts, self.layout.offsets, self.layout.counts
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class PostedPlan:
-    """The plan of the exchange with fixed shapes. Fields that ``Plan`` also has mean the same."""
+class PostedPlan(Handle):
+    """The plan of the exchange with fixed shapes."""
 
-    experts: ExpertMap
-    device: Device
-    serial: int
-    leading: Shape
-    num_rows: int
     posts: Posts
     maps: FixedMaps[Buffer]
-    routing: HostArray | None
+    serial: int
+    leading: Shape
+    routing: HostArray | None = None
     """All ranks' routing, from which a small batch can get a full plan. None for ``ep.fixed``."""
-    id_dtype: DType
+    id_dtype: DType = INT64
     full: Plan | None = None
     stream: Hashable = None
     """On a GPU, the one that made it."""
 
-    def runs(self) -> tuple[HostArray, HostArray]:
-        """As they are now on the device."""
-        runs = self.device.arrays.download(self.posts.kernels.runs(self.maps)).astype(INT64)
-        return runs[: len(runs) // 2 + 1], runs[len(runs) // 2 + 1 :]
-
-
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
-class Handle:
-    """The routes of one dispatch. It is opaque, and can be used any number of times."""
-
-    _plan: Plan | PostedPlan
-
-    def __repr__(self) -> str:
-        return f"<handle of dispatch {self._plan.serial}>"
+    def runs(self) -> tuple[list[int], HostArray, HostArray]:
+        posts, experts = self.posts, self.posts.experts.local_experts
+        runs = posts.device.arrays.download(posts.kernels.runs(self.maps)).astype(INT64)
+        return experts, runs[: len(experts) + 1], runs[len(experts) + 1 :]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,14 @@ from moempi.comm.control._signature import Signature
 from moempi.devices._buffer import Buffer, Form
 from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, DType, HostArray
-from moempi.devices._fixed import HEADER_WORDS, STATUS_WORDS, TRANSFERS, FixedLayout, FixedMaps
+from moempi.devices._fixed import (
+    HEADER_WORDS,
+    STATUS_WORDS,
+    TRANSFERS,
+    FixedLayout,
+    FixedMaps,
+    Inbox,
+)
 from moempi.devices._limits import MAX_ROWS
 from moempi.parallel._expert_map import ExpertMap
 
@@ -84,29 +91,21 @@ def _block(index: int, rows: int) -> slice:
     return slice(index * rows, (index + 1) * rows)
 
 
-class Inbox(NamedTuple):
-    """Where a dispatch finds all ranks' posts."""
-
-    routing: Buffer
-    sources: list[Buffer]
-    """As ``FixedKernels.expand`` takes them."""
-    own: list[Buffer]
-    """This rank's ``[M, width]`` part of each."""
-
-
 class Posts:
     """The buffers and kernels for batches of one shape."""
 
     def __init__(
         self,
         device: Device,
+        experts: ExpertMap,
         layout: FixedLayout,
         rows: Rows,
         slab: Slab | None,
         load: Buffer,
         heartbeat: HostArray | None = None,
     ) -> None:
-        self.device, self.layout, self._slab, arrays = device, layout, slab, device.arrays
+        self.device, self.experts, self.layout, arrays = device, experts, layout, device.arrays
+        self._slab = slab
         self.status = arrays.upload(np.full(STATUS_WORDS, -1, INT32))
         self.kernels = device.kernels.fixed(layout, self.status, load, heartbeat)
         self.new_weights = arrays.allocator((layout.num_rows,), layout.weights, result=True)
@@ -116,9 +115,8 @@ class Posts:
         self._node_maps: tuple[Buffer, Buffer] | None = None
         nothing = (0, layout.topk)
         self.no_slots = arrays.empty(nothing, INT32), arrays.empty(nothing, layout.weights)
-        own = _block(layout.rank, layout.max_tokens)
         self._inboxes = [
-            Inbox(routing, list(map(arrays.as_bytes, sources)), [it[own] for it in sources])
+            Inbox(routing, list(map(arrays.as_bytes, sources)))
             for routing, *sources in self._carve(_forms(layout, rows))
         ]
 
@@ -143,23 +141,26 @@ class Posts:
             upload = self.device.arrays.upload
             self._node_maps = upload(rows.astype(INT32).reshape(sums.size, -1)), upload(sums)
 
-    def post(
+    def post(self, sources: Sequence[Buffer], ids: Buffer, weights: Buffer) -> Inbox[Buffer] | None:
+        """Put a batch where the group's next round shows it to all, unless it has bad ids."""
+        inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
+        if self.kernels.post(inbox, 0, sources, ids, weights):
+            self.take_fault()
+            return None
+        return inbox
+
+    def gather(
         self,
+        call: Collective,
         sources: Sequence[Buffer],
         ids: Buffer,
         weights: Buffer,
         signature: Signature,
         serial: int,
-    ) -> Inbox:
-        """Put this rank's batch where the next round, or ``gather``, shows it to all."""
-        inbox, count = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0], len(ids)
-        for source, own in zip(sources, inbox.own, strict=False):
-            self.device.arrays.copy(source, own if count == len(own) else own[:count])
-        self.kernels.post(inbox.routing, (signature.digest + serial) & _TAG_BITS, ids, weights)
-        return inbox
-
-    def gather(self, call: Collective, inbox: Inbox, signature: Signature, serial: int) -> None:
-        """Get the other ranks' posts."""
+    ) -> Inbox[Buffer]:
+        """Post a batch, and get the other ranks'."""
+        inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
+        self.kernels.post(inbox, (signature.digest + serial) & _TAG_BITS, sources, ids, weights)
         call.phase("transfer")
         if self._slab is not None:
             call.meet(signature, serial)
@@ -171,6 +172,7 @@ class Posts:
                 receives += [(peer, buffer[_block(peer, rows)]) for peer in peers]
             self._transfer(call, sends, receives, signature, serial)
         call.phase("expand")
+        return inbox
 
     def returning(self, width: int, dtype: DType) -> Buffer:
         """Where the next round's rows go back. In a slab, it has only as many as fit."""
@@ -189,13 +191,13 @@ class Posts:
         maps: FixedMaps[Buffer],
         y: Buffer,
         weighted: bool,
+        returning: Buffer,
         out: Buffer,
         signature: Signature,
         serial: int,
     ) -> None:
         """Send the sums of ``y`` back, and add up in ``[T, H]`` those that come."""
         call.phase("reduce")
-        returning = self.returning(y.shape[1], y.dtype)
         self.kernels.reduce(maps, y, weighted, returning)
         call.phase("transfer")
         if self._slab is not None:
@@ -216,7 +218,9 @@ class Posts:
     ) -> None:
         """Send each rank its block, after the header of a post with no tokens."""
         (rank, size), peers = (self.layout.rank, self.layout.size), call.channel.peers
-        words = self.post([], *self.no_slots, signature, serial).routing.reshape((-1,))
+        inbox, tag = self._inboxes[0], (signature.digest + serial) & _TAG_BITS
+        self.kernels.post(inbox, tag, [], *self.no_slots)
+        words = inbox.routing.reshape((-1,))
         each, rows = self.layout.routing_words, self.layout.block_rows
         headers = [words[start : start + HEADER_WORDS] for start in range(0, len(words), each)]
         sends = [(peer, headers[rank]) for peer in peers]

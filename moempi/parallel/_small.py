@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from moempi.comm.control._signature import Signature, operation_signature
+from moempi.comm.control._signature import Signature, on_host
 from moempi.devices._buffer import Buffer
 from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, INT64
-from moempi.devices._fixed import HEADER_WORDS, OUT_OF_RANGE, REPEATED
+from moempi.devices._fixed import HEADER_WORDS
 from moempi.devices._kernels import Segments, metadata_width
 from moempi.parallel._batch import Batch
 from moempi.parallel._counts import count_routes, make_plan
 from moempi.parallel._expert_map import Paths
 from moempi.parallel._inputs import DispatchArguments, Layer, plan_of
-from moempi.parallel._plan import Handle, Plan, PostedPlan
-from moempi.parallel._posts import Inbox, Posts, lay_out, slab_bytes
+from moempi.parallel._plan import Plan, PostedPlan
+from moempi.parallel._posts import Posts, lay_out, slab_bytes
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -34,22 +34,50 @@ _MOST_PADDING = 1 << 16
 _MOST_SHAPES = 16
 
 
-def post(layer: Layer, device: Device, given: DispatchArguments) -> tuple[Posts, Inbox] | None:
-    """Post a batch for the opening round, if it is small and its ids are good."""
-    key = given.signature.digest, device
-    if key not in layer.posts:
+def dispatch(call: Collective, layer: Layer, given: DispatchArguments) -> Batch | None:
+    """The batch if every rank's is small. Otherwise ``POSTED`` says if the call has had a round."""
+    device, signature, ids = given.device, given.signature, given.ids
+    try:
+        posts = layer.posts[signature.digest, device]
+    except KeyError:
         if len(layer.posts) == _MOST_SHAPES:
             layer.posts.clear()
-        layer.posts[key] = _make_posts(layer, device, given)
-    posts = layer.posts[key]
-    if posts is None or len(given.ids) > posts.layout.max_tokens:
+        posts = layer.posts[signature.digest, device] = _make_posts(layer, device, given)
+    if posts is None or len(ids) > posts.layout.max_tokens:
         return None
-    inbox = posts.post(given.sources, given.ids, given.weights, given.signature, 0)
-    faults = device.arrays.download(posts.status)
-    if faults[OUT_OF_RANGE] >= 0 or faults[REPEATED] >= 0:
-        faults[:] = -1
-        return None  # Counting them will say what is wrong.
-    return posts, inbox
+    inbox = posts.post(given.sources, ids, given.weights)
+    if inbox is None:
+        return None  # Counting the ids will say what is wrong.
+    call.phase("agree")
+    call.flags, call.device = call.flags | call.POSTED, device
+    call.meet(on_host(call.operation, signature), 0, False)
+    if call.flags & call.COUNTED:
+        return None
+
+    call.phase("expand")
+    arrays, kernels, middle = device.arrays, posts.kernels, posts.layout.num_local + 1
+    weights, offsets = posts.new_weights(), posts.new_offsets()
+    ids = arrays.result(ids.shape, ids.dtype)
+    maps = _, num_rows, _, _, _ = kernels.map(inbox.routing, weights, offsets, ids)
+    runs = np.array(kernels.runs(maps), INT64)
+    try:
+        outs = []
+        for source in given.sources:
+            outs.append(arrays.result((num_rows, source.shape[1]), source.dtype))
+        kernels.expand(maps, inbox.sources, outs)
+        routing = np.array(inbox.routing)
+        call.phase("commit")
+        call.commit()
+    except Exception:
+        layer.load[layer.experts.local_experts] -= runs[middle:]
+        raise
+    layer.state.dispatches = serial = layer.state.dispatches + 1
+    plan, give = PostedPlan(posts, maps, serial, given.leading, routing, ids.dtype), arrays.give
+    if len(given.leading) != 1:
+        ids = ids.reshape((*given.leading, ids.shape[1]))
+    x, scale = give(outs[0]), give(outs[1]) if len(outs) > 1 else None
+    counts, starts = runs[middle:], runs[:middle]
+    return Batch(x, give(weights[:num_rows]), scale, counts, starts, give(offsets), give(ids), plan)
 
 
 def _make_posts(layer: Layer, device: Device, given: DispatchArguments) -> Posts | None:
@@ -61,48 +89,11 @@ def _make_posts(layer: Layer, device: Device, given: DispatchArguments) -> Posts
     one = lay_out(layer.experts, given.ids.shape[1], 1, *options)
     # The sums that go back are likely to be as wide, and are never under two bytes a value.
     back = rows[0][0] * max(rows[0][1].itemsize, 2)
-    room = SLAB_BYTES * one.size // slab_bytes(one, rows, back)
-    if not room or layer.experts.experts_by_rank.shape[1] * layer.alignment > _MOST_PADDING:
+    room = min(SLAB_BYTES * one.size // slab_bytes(one, rows, back), MOST_TOKENS)
+    if room < 1 or layer.experts.experts_by_rank.shape[1] * layer.alignment > _MOST_PADDING:
         return None
-    layout = lay_out(layer.experts, one.topk, min(room, MOST_TOKENS), *options)
-    return Posts(device, layout, rows, layer.slab, layer.load)
-
-
-def receive(
-    call: Collective, layer: Layer, given: DispatchArguments, posts: Posts, inbox: Inbox
-) -> Batch:
-    """The rest of a dispatch in which every rank has posted."""
-    call.phase("expand")
-    arrays, kernels, layout, experts = (
-        posts.device.arrays,
-        posts.kernels,
-        posts.layout,
-        layer.experts,
-    )
-    weights, offsets = posts.new_weights(), posts.new_offsets()
-    ids = arrays.result(given.ids.shape, given.ids.dtype)
-    maps = kernels.map(inbox.routing, weights, offsets, ids)
-    runs, middle = arrays.download(kernels.runs(maps)).astype(INT64), layout.num_local + 1
-    try:
-        outs = [arrays.result((maps.num_rows, it.shape[1]), it.dtype) for it in given.sources]
-        kernels.expand(maps, inbox.sources, outs)
-        routing = arrays.download(inbox.routing).copy()
-        call.phase("commit")
-        call.commit()
-    except Exception:
-        layer.load[experts.local_experts] -= runs[middle:]
-        raise
-    layer.state.dispatches = serial = layer.state.dispatches + 1
-    plan = PostedPlan(
-        experts, posts.device, serial, given.leading, maps.num_rows, posts, maps, routing, ids.dtype
-    )
-    if len(given.leading) != 1:
-        ids = ids.reshape((*given.leading, layout.topk))
-    give = arrays.give
-    return Batch(
-        *(give(outs[0]), give(weights[: maps.num_rows]), give(outs[1]) if len(outs) > 1 else None),
-        *(runs[middle:], runs[:middle], give(offsets), give(ids), Handle(plan)),
-    )
+    layout = lay_out(layer.experts, one.topk, room, *options)
+    return Posts(device, layer.experts, layout, rows, layer.slab, layer.load)
 
 
 def combine(
@@ -115,11 +106,12 @@ def combine(
 ) -> Buffer | None:
     """The sums, or on every rank None if the slab has no room for rows like these."""
     posts, leading, width = plan.posts, plan.leading, y.shape[1]
-    if len(posts.returning(width, y.dtype)) < plan.maps.returning_rows:
+    returning = posts.returning(width, y.dtype)
+    if len(returning) < plan.maps[-1]:
         return None
     out = device.arrays.result((math.prod(leading), width), y.dtype)
-    call.signature = operation_signature(call.operation, True), *call.signature
-    posts.combine(call, plan.maps, y, weighted, out, signature, plan.serial)
+    signature = on_host(call.operation, signature)
+    posts.combine(call, plan.maps, y, weighted, returning, out, signature, plan.serial)
     return out if len(leading) == 1 else out.reshape((*leading, width))
 
 
@@ -135,7 +127,7 @@ def full_plan(handle: object, layer: Layer, device: Device) -> Plan:
 
 def _replay(layer: Layer, small: PostedPlan) -> Plan:
     """Take each rank's steps of a usual dispatch, as far as they concern this one."""
-    device, experts, layout = small.device, layer.experts, small.posts.layout
+    device, experts, layout = small.posts.device, layer.experts, small.posts.layout
     kernels, rank, slots = device.kernels, experts.rank, layout.max_tokens * layout.topk
     middle = HEADER_WORDS + slots * layout.weights.itemsize // 4
     counted, weights = [], []

@@ -158,7 +158,7 @@ class _Dispatch(torch.autograd.Function):
             (anchor,) = begin_backward(ctx, "dispatch")
             # Experts may have used the rows, or their weights, on only some ranks.
             mine = [grad_rows is not None, grad_weights is not None]
-            used = add_up(state, "dispatch's backward pass", mine, None, handle._plan.serial)
+            used = add_up(state, "dispatch's backward pass", mine, None, handle.serial)
             rows_used, weights_used = (used * wanted).tolist()
             if rows_used or weights_used:
                 if not rows_used:

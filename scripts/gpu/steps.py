@@ -27,6 +27,7 @@ LARGE_TESTS = (
     "tests/devices/test_sort.py",
 )
 TORCH_TESTS = ("tests/torch", "tests/ops/test_gate_models.py")
+GRAPH_TESTS = ("tests/parallel/test_graphs.py", "tests/parallel/test_fixed.py")
 RANK_TESTS = ("tests/comm", "tests/parallel")
 
 _PYTEST = ["-m", "pytest", "-m", "gpu", "--verbose", "--tb=short", "--color=no", "--maxfail=10"]
@@ -70,7 +71,15 @@ def all_steps(machine: Machine) -> list[Step]:
 
     nvrtc = [python, "scripts/compile_kernels.py", "--capability", str(machine.capability)]
     numba = [[*four, *_RUN, "cpu", "--steps", "1"]] if machine.mpiexec else []
-    bench = [python, "-m", "moempi", "bench", *_DEEPSEEK, "--rows", "local,round_trip,host"]
+    bench = [
+        python,
+        "-m",
+        "moempi",
+        "bench",
+        *_DEEPSEEK,
+        "--rows",
+        "local,round_trip,overhead_fixed,host",
+    ]
     sweep = [python, "scripts/sweep_launch.py", "--repeats", "5", "--json", "--preset"]
     sanitize = [machine.sanitizer, "--error-exitcode=1"]
     small_cases = [python, *_PYTEST, "--no-gpu-pool", "tests/test_same_bits.py"]
@@ -98,6 +107,16 @@ def all_steps(machine: Machine) -> list[Step]:
             [[*pair, *_RUN, "gpu", "--transport", "nccl"]],
             verdicts.nccl_job,
             no_launcher or no_nccl,
+        ),
+        Step(
+            "graphs",
+            "fixed shapes in CUDA graphs, alone and over real NCCL on 2 ranks",
+            [
+                [python, *_PYTEST, *GRAPH_TESTS],
+                ["env", "MOEMPI_TRANSPORT=nccl", *pair, *_PYTEST, *GRAPH_TESTS],
+            ],
+            verdicts.tests,
+            no_launcher or no_pytest or no_nccl,
         ),
         over("nccl", pair, no_nccl),
         over("mpi", machine.ranks(2)),

@@ -20,7 +20,7 @@ def ours(build: Builder, problem: Problem) -> Entrant:
     return Entrant(case.run, case.check)
 
 
-def _library(problem: Problem) -> str:
+def library(problem: Problem) -> str:
     return "NumPy" if problem.rig.on_host else "CuPy"
 
 
@@ -69,7 +69,7 @@ def permute(problem: Problem, tensors: Tensors) -> Contest:
     entrants = {
         "moempi": lambda: ours(_local.permute, problem),
         "Megatron-Core": megatron,
-        f"{_library(problem)} indexing": indexing,
+        f"{library(problem)} indexing": indexing,
         "index_select": index_select,
         "index_select, prepared": prepared,
     }
@@ -122,7 +122,7 @@ def unpermute(problem: Problem, tensors: Tensors) -> Contest:
     entrants = {
         "moempi": lambda: ours(functools.partial(_local.unpermute, permuted=permuted), problem),
         "Megatron-Core": megatron,
-        f"{_library(problem)} indexing": indexing,
+        f"{library(problem)} indexing": indexing,
         "embedding_bag": embedding_bag,
     }
     return Contest(problem.traffic(slot_rows.size), entrants)

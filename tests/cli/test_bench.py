@@ -80,10 +80,14 @@ def test_bandwidths_are_those_of_nccl_tests(run):
     assert "algbw" not in rows["permute"]
 
 
-def test_three_rows_have_a_yardstick_of_their_own(run):
+def test_some_rows_have_a_yardstick_of_their_own(run):
     _, rows = run
     assert rows["dispatch_fp8"]["bytes_of_bfloat16"] == pytest.approx((130 + 8 + 104) / (260 + 104))
-    for name, rival in (("backward", "forward"), ("overhead", "alltoall")):
+    for name, rival in (
+        ("backward", "forward"),
+        ("overhead", "alltoall"),
+        ("overhead_fixed", "alltoall"),
+    ):
         row = rows[name]
         assert row[f"over_{rival}"] == pytest.approx(row["seconds"] / row[f"{rival}_seconds"])
     shape = [rows["overhead"][name] for name in ("tokens", "width", "topk", "experts")]

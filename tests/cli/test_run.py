@@ -123,7 +123,7 @@ def swap(y, batch, row):
 
 
 def misweigh(y, batch, row):
-    batch.handle._plan.weights[row] *= 1.01
+    batch.handle.weights[row] *= 1.01
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -161,6 +161,15 @@ def test_on_emulated_gpus(run, emulated_gpus, transport):
     assert data["transport"] == transport.replace("auto", "nccl" if WORLD.size > 1 else "mpi")
 
 
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_fixed_shapes_give_the_same_bits(run, emulated_gpus, device):
+    data = run("--device", device, "--fixed", "--rank-invariant", "--alignment", 4)
+    assert (data["fixed"], data["checksum"]) == (True, one_process_checksum())
+    if device == "gpu":
+        most = -(-96 // WORLD.size)
+        assert data["bytes_sent"]["dispatch"] == WORLD.size * (WORLD.size - 1) * most * 40 * 2
+
+
 @pytest.mark.parametrize("words", [("--width", 16), pytest.param((), marks=pytest.mark.long)])
 def test_the_main_job_gives_the_cpus_bits_on_the_cuda_path(command, emulated_gpus, words):
     """On the whole of the shipped routing."""
@@ -192,6 +201,7 @@ def test_one_rank_without_a_gpu(run, refusal, monkeypatch):
         (("--tokens", 2**30), "the limit is 2,147,483,647"),
         (("--experts", 2**20, "--width", 2**15, "--hidden", 2**15), "of memory, but there is"),
         (("--alignment", 2**31 - 1, "--width", 2**15), "of memory, but there is"),
+        (("--fixed", "--capacity-factor", 1), "--fixed has no capacity"),
         (("--plot", "load.txt"), "ends in .png"),
         (("--plot", "no/such/load.png"), "no folder no/such"),
     ],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import moempi
+from moempi.devices.cpu._arrays import CpuArrays
 from moempi.devices.cpu._pool import POOL
 from tests.ranks import RANK, SIZE, WORLD, everywhere, on, several_ranks
 
@@ -264,7 +265,8 @@ def allocations_failing(backend, after):
         return real(shape, dtype)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(POOL, "empty", empty)
+        for name in "empty", "result":
+            patch.setattr(CpuArrays, name, staticmethod(empty))
         yield
 
 

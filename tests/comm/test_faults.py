@@ -141,15 +141,18 @@ def test_a_rank_that_is_late_for_any_round_raises_too(ending, transport):
             group, step = layer({transport!r}, seconds, tokens=1)
             rounds, count = group._state._rounds, itertools.count()
             def late(real):
-                def enter(argument):
+                def enter(*arguments):
                     if next(count) == late_for:
                         if rank == 2:
                             MPI.COMM_WORLD.Recv(bytearray(), 0)
                         elif rank == 0 and {ending == "interrupt"}:
                             signal.setitimer(signal.ITIMER_REAL, 0.3)
-                    return real(argument)
+                    return real(*arguments)
                 return enter
-            rounds.alltoall, rounds.join_flags = late(rounds.alltoall), late(rounds.join_flags)
+            if rounds.mailbox:
+                rounds.mailbox.round = late(rounds.mailbox.round)
+            else:
+                rounds.open, rounds.join_flags = late(rounds.open), late(rounds.join_flags)
             attempt(step)
             if rank == 0:
                 MPI.COMM_WORLD.Send(b"", 2)

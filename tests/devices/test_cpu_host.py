@@ -128,7 +128,7 @@ def test_threads_and_streaming_stores_change_no_bit(monkeypatch, threads, width,
     monkeypatch.setattr(_threads, "thread_count", lambda: threads)
     monkeypatch.setattr(_threads, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(_scatter, "STREAM_BYTES", 0)
-    monkeypatch.setattr(_scatter, "SCATTER_STREAM_BYTES", 0)
+    monkeypatch.setattr(_scatter, "COPY_STREAM_BYTES", 0)
     monkeypatch.setattr(_unpermute, "FEW_SLOTS", 0)
     monkeypatch.setattr(_pool, "SMALLEST", 1000)  # Pooled blocks are aligned, so they stream.
     rng = np.random.default_rng(0)

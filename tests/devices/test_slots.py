@@ -32,17 +32,21 @@ def test_keeps_slots_within_their_quota(rig, rng, dtype):
 @pytest.mark.parametrize(("size", "dtype"), [(0, "i4"), (1, "i8"), (900, "i1"), (900, "u8")])
 def test_lists_slots_by_key(rig, rng, size, dtype):
     ids = garbage(rng, size, 6, dtype)
-    position, totals, _ = reference.rank_slots(ids, 6)
-    wanted = np.concatenate([np.flatnonzero(ids == key) for key in range(6)])
-    starts = rig.put(reference.starts_of(totals))
-    listed = rig.device.kernels.list_slots(rig.put(ids), rig.put(position), starts, len(wanted))
-    assert_same(handed_over(rig, listed), wanted)
+    kernels, valid = rig.device.kernels, (ids >= 0) & (ids < 6)
+    ids = ids[valid | (ids.astype("f8") == -1)]
+    wanted = [np.flatnonzero(ids == key) for key in range(6)]
+    listed = kernels.list_slots(rig.put(ids), np.cumsum(list(map(len, wanted))))
+    assert_same(handed_over(rig, listed), np.concatenate(wanted))
 
 
-def test_lists_garbage_in_bounds(rig, rng):
-    given = garbage(rng, 600, 20), garbage(rng, 600, 9), garbage(rng, 20, 300, np.int64)
-    listed = rig.get(rig.device.kernels.list_slots(*map(rig.put, given), 300))
-    assert ((listed >= -1) & (listed < 600)).all()
+def test_refuses_to_list_or_prune_garbage(rig, rng):
+    kernels, ids = rig.device.kernels, rng.integers(-1, 20, 600)
+    ends = np.bincount(ids[ids >= 0]).cumsum()
+    for wrong in ends + 1, ends - 1, ends[::-1].copy(), garbage(rng, 20, 300, np.int64).clip(0):
+        assert kernels.list_slots(rig.put(ids), wrong) is None
+    for bad in -2, 20, 2**32:
+        assert kernels.list_slots(rig.put(np.append(ids, bad)), ends) is None
+        assert kernels.prune_slots(rig.put(np.append(ids, bad)), ends) is None
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (5, 600)])

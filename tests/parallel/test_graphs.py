@@ -102,7 +102,7 @@ def test_a_replay_on_new_routes_gives_the_usual_bits(backend, group, options, fp
             batch = fixed.dispatch(x, *moempi.topk_gate(logits, TOPK))
             return batch, fixed.combine(stream.experts(batch), batch.handle)
 
-        step()
+        moempi.topk_gate(logits, TOPK)
         counters = getattr(stream.runtime, "counters", None)
         if counters:
             counters.reset()
@@ -127,7 +127,7 @@ def test_a_replay_on_new_routes_gives_the_usual_bits(backend, group, options, fp
             assert_same(backend.get(batch.x)[: len(usual.x)], backend.get(usual.x))
             assert_same(batch.counts, usual.counts)
         fixed.check()
-        assert ep.load().sum() == 7 * SIZE * TOKENS * TOPK
+        assert ep.load().sum() == 6 * SIZE * TOKENS * TOPK
 
 
 @pytest.mark.mpi

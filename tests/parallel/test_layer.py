@@ -6,7 +6,7 @@ import pytest
 import moempi
 from tests import reference, samples
 from tests.parallel.model import Model
-from tests.ranks import RANK, SIZE, everywhere, on
+from tests.ranks import RANK, SIZE, layer_routes, on
 from tests.reference import SUMMABLE, assert_same
 
 pytestmark = pytest.mark.mpi
@@ -15,7 +15,7 @@ UNEVEN = [17 + 9 * rank % 20 for rank in range(SIZE)]
 SHUFFLED = [expert * 7 % 11 % SIZE for expert in range(10)]
 
 
-@everywhere
+@layer_routes
 @pytest.mark.parametrize(
     "options",
     [
@@ -44,7 +44,7 @@ def test_forward_and_backward(backend, group, options):
     Model(**{"tokens": UNEVEN} | options).join(backend, group).everything()
 
 
-@everywhere
+@layer_routes
 @pytest.mark.parametrize("rank_invariant", [False, True])
 def test_a_handle_serves_any_width_and_dtype_any_number_of_times(backend, group, rank_invariant):
     model = Model(UNEVEN, rank_invariant=rank_invariant).join(backend, group)
@@ -56,7 +56,7 @@ def test_a_handle_serves_any_width_and_dtype_any_number_of_times(backend, group,
     assert model.ep.dispatch_backward(rows, model.batch.handle)[1] is None
 
 
-@everywhere
+@layer_routes
 def test_scales_go_with_their_rows_and_redispatch_reuses_the_routes(backend, group):
     model = Model(UNEVEN, width=130, dtype=np.dtype("u1"), alignment=4, capacity=9)
     model.join(backend, group).dispatch(scale=samples.values(model.rng, (sum(UNEVEN), 2), "f4"))
@@ -67,7 +67,7 @@ def test_scales_go_with_their_rows_and_redispatch_reuses_the_routes(backend, gro
     model.check_batch(again, x, scale)
 
 
-@everywhere
+@layer_routes
 def test_results_and_handles_outlive_later_calls(backend, group):
     first = Model(UNEVEN, width=3000).join(backend, group)
     second = Model(UNEVEN[::-1], width=9000, seed=1).use(backend, first.ep, RANK)
@@ -78,7 +78,7 @@ def test_results_and_handles_outlive_later_calls(backend, group):
     first.check_batch(first.batch, first.x)
 
 
-@on("cpu/shm")
+@on("cpu/shm", "cpu/auto")
 @pytest.mark.parametrize("rank_invariant", [False, True])
 def test_changing_the_inputs_or_the_batch_leaves_the_handle_alone(backend, group, rank_invariant):
     model = Model(UNEVEN, rank_invariant=rank_invariant).join(backend, group)
@@ -91,7 +91,7 @@ def test_changing_the_inputs_or_the_batch_leaves_the_handle_alone(backend, group
     model.check_batch(model.ep.redispatch(model.x[model.mine], batch.handle), model.x)
 
 
-@everywhere
+@layer_routes
 @pytest.mark.parametrize("leading", [(), (2, 3), (2, 0, 3)], ids=str)
 def test_any_leading_shape(backend, group, leading):
     model = Model([int(np.prod(leading))] * SIZE).join(backend, group)
@@ -106,7 +106,7 @@ def test_any_leading_shape(backend, group, leading):
     assert model.ep.combine_backward(out, batch.x, batch.handle)[1].shape == (*leading, 3)
 
 
-@everywhere
+@layer_routes
 @pytest.mark.parametrize("capacity", [4, 999])
 def test_unsigned_ids_come_back_as_int64_under_a_capacity(backend, group, capacity):
     model = Model(UNEVEN, capacity=capacity)
@@ -114,7 +114,7 @@ def test_unsigned_ids_come_back_as_int64_under_a_capacity(backend, group, capaci
     model.join(backend, group).everything()
 
 
-@everywhere
+@layer_routes
 def test_dropping_by_weight_with_ties_and_special_values(backend, group):
     model = Model(UNEVEN, experts=3, drop="weight")
     special = np.array([np.nan, -np.inf, np.inf, -0.0, 0.0, -1, 1], "f4")
@@ -134,7 +134,7 @@ def test_byte_swapped_and_numpy_only_arrays(backend, group):
         Model(UNEVEN, dtype=dtype).use(backend, model.ep, RANK).dispatch()
 
 
-@everywhere
+@layer_routes
 def test_rank_invariant_sums_equal_one_process_on_the_shipped_routing(backend, group):
     with np.load(resources.files("moempi") / "data/granite_layer12.npz") as routing:
         ids, weights = routing["topk_idx"][::32], routing["topk_weights"][::32]
@@ -146,7 +146,7 @@ def test_rank_invariant_sums_equal_one_process_on_the_shipped_routing(backend, g
     assert_same(backend.get(ep.combine(batch.x, batch.handle)), np.array_split(wanted, SIZE)[RANK])
 
 
-@everywhere
+@layer_routes
 def test_load_counts_all_ranks_before_drops(backend, group):
     model = Model(UNEVEN, capacity=2).join(backend, group)
     named = np.bincount(model.ids[model.ids >= 0], minlength=10)

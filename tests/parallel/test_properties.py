@@ -1,11 +1,14 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import samples
+from tests.parallel.fixed_model import FixedModel
 from tests.parallel.model import Model
-from tests.ranks import SIZE, everywhere
+from tests.ranks import SIZE, layer_routes, on
 from tests.reference import SUMMABLE
 
 pytestmark = pytest.mark.mpi
@@ -35,8 +38,18 @@ def models(draw, dtypes):
     )
 
 
-@everywhere
+@layer_routes
 @given(data=st.data())
 def test_random_layers_match_the_reference(backend, group, data):
     swapped = [np.dtype(">f2"), np.dtype(">f8")] if backend.name == "cpu" else []
     data.draw(models(SUMMABLE + swapped)).join(backend, group).everything()
+
+
+@on("cpu/shm", "cpu/mpi", "emulated/nccl")
+@given(data=st.data())
+def test_random_fixed_layers_match_the_reference(backend, group, data):
+    drawn = data.draw(models(SUMMABLE))
+    options = {it.name: getattr(drawn, it.name) for it in dataclasses.fields(drawn)}
+    options |= {"capacity": None, "max_rows": data.draw(st.none() | st.integers(0, 60))}
+    options["max_tokens"] = max(drawn.tokens) + data.draw(st.integers(1, 3))
+    FixedModel(**options).join(backend, group).round_trip()

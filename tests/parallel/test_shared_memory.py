@@ -9,12 +9,13 @@ import moempi
 from moempi.comm.control._channel import Channel
 from moempi.comm.control._mailbox import Mailbox
 from moempi.comm.transport import _window
+from moempi.parallel import _dispatch
 from tests import samples
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, node_ranks, on, several_ranks
 from tests.reference import assert_same
 
-pytestmark = [pytest.mark.mpi, on("cpu/shm")]
+pytestmark = [pytest.mark.mpi, on("cpu/shm", "cpu/auto")]
 
 
 def test_a_round_trip_on_one_node_needs_no_mpi_request(backend, group):
@@ -50,6 +51,26 @@ def test_windows_shrink_again(backend, transport):
         assert held() <= 1 << 20
 
 
+@pytest.mark.parametrize("large", [0, SIZE - 1])
+def test_one_large_batch_among_small_ones(backend, group, large):
+    tokens = [200 if rank == large else 3 for rank in range(SIZE)]
+    Model(tokens, width=8, alignment=2).join(backend, group).everything()
+
+
+def test_a_small_batch_whose_sums_are_too_wide_for_the_slab(backend, group):
+    model = Model([20] * SIZE, width=8).join(backend, group)
+    model.dispatch()
+    for width in 20_000, 8:
+        model.combine(width)
+
+
+def test_a_small_batch_is_not_counted(backend, group, transport, monkeypatch):
+    model, counted, real = Model([3] * SIZE).join(backend, group), [], _dispatch.count_routes
+    monkeypatch.setattr(_dispatch, "count_routes", lambda *it: counted.append(it) or real(*it))
+    model.dispatch()
+    assert len(counted) == (transport == "auto" or len(node_ranks()) < SIZE)
+
+
 def test_scales_of_another_alignment_follow_their_tokens(backend, group):
     model = Model([5] * SIZE, width=131, dtype=np.dtype("u1"), alignment=4).join(backend, group)
     model.dispatch(scale=samples.values(model.rng, (5 * SIZE, 2), "f8"))
@@ -73,15 +94,13 @@ def test_equal_dtypes_agree_however_they_were_made(backend, group):
 def test_a_fast_rank_overwrites_nothing_that_a_slow_one_has_yet_to_read(backend, group):
     ep = moempi.ExpertParallel(10, group)
     models = [Model([4] * SIZE, seed=seed).use(backend, ep, RANK) for seed in range(3)]
-    real = Mailbox._complete
 
-    def dawdle(mailbox):
-        complete = real(mailbox)
-        time.sleep(0.02 * (RANK == 0 and complete))
-        return complete
+    def dawdling(real):
+        return lambda *given: (real(*given), time.sleep(0.02 * (RANK == 0)))[0]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Mailbox, "_complete", dawdle)
+        for name in "wait", "round":
+            patch.setattr(Mailbox, name, dawdling(getattr(Mailbox, name)))
         for model in models:
             model.dispatch()
         for model in models:

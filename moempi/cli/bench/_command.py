@@ -54,9 +54,11 @@ FAMILIES: dict[str, dict[str, Builder]] = {
         "dispatch": _layer.dispatch,
         "combine": _layer.combine,
         "round_trip": _layer.round_trip,
+        "round_trip_fixed": _layer.round_trip_fixed,
         "dispatch_fp8": _layer.dispatch_fp8,
         "backward": _layer.backward,
         "overhead": _layer.overhead,
+        "overhead_fixed": partial(_layer.overhead, fixed=True),
     },
 }
 ROWS = {name: build for family in FAMILIES.values() for name, build in family.items()}
@@ -68,6 +70,7 @@ _NOTES = {
     "bytes_of_bfloat16": "{:.3f} of bfloat16's bytes",
     "over_forward": "{:.2f} x forward",
     "over_alltoall": "{:.1f} x Alltoall",
+    "over_graph": "{:.1f} x its CUDA graph",
     "time_growth": "{:.2f} x first time",
     "peak_growth": "{:.2f} x first peak",
 }
@@ -112,9 +115,10 @@ def execute(args: argparse.Namespace) -> int:
 def _plan(sweep: list[Workload], asked: list[str]) -> list[tuple[Workload, list[str]]]:
     """The rows to measure on each workload."""
     names = list(dict.fromkeys(name for it in asked for name in _GROUPS.get(it, [it])))
-    sized = [name for name in names if name != "overhead"]
+    sized = [name for name in names if name not in _layer.ONE_TOKEN_ROWS]
     plan = [(workload, sized) for workload in sweep if sized]
-    return [*plan, (_layer.ONE_TOKEN, ["overhead"])] if "overhead" in names else plan
+    single = [name for name in names if name in _layer.ONE_TOKEN_ROWS]
+    return [*plan, (_layer.ONE_TOKEN, single)] if single else plan
 
 
 def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int) -> list[Row]:

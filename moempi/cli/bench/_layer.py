@@ -16,6 +16,7 @@ from moempi.devices._kernels import metadata_width
 from moempi.parallel._batch import Batch
 
 ONE_TOKEN = PRESETS["decode"]._replace(tokens=1)
+ONE_TOKEN_ROWS = ("overhead", "overhead_fixed")
 
 
 def _crossings(p: Problem) -> int:
@@ -63,12 +64,38 @@ def round_trip(p: Problem, group: moempi.Group, package: ModuleType = moempi) ->
     return _case(p, run, check, journeys=2)
 
 
-def overhead(p: Problem, group: moempi.Group) -> Case:
+def round_trip_fixed(p: Problem, group: moempi.Group, *, roomy: bool = False) -> Case:
+    """With room for the busiest rank's rows; or if ``roomy``, for those of any routing."""
+    workload, arrays, rows = p.workload, p.rig.arrays, len(p.arriving)
+    max_rows = None if roomy else int(p.rig.gather(rows).max())
+    ep = moempi.ExpertParallel(workload.experts, group)
+    fixed = ep.fixed(p.x, workload.topk, workload.tokens, max_rows=max_rows)
+
+    def run() -> tuple[Batch, Any]:
+        batch = fixed.dispatch(p.x, p.ids, p.weights)
+        return batch, fixed.combine(batch.x, batch.handle)
+
+    rivals, results = {}, []
+    if not p.rig.on_host and (group.size == 1 or group.device_transport == "nccl"):
+        replayed, rivals["graph"] = arrays.capture(run)
+        rivals["graph"]()
+        results.append(replayed)
+
+    def check(result: tuple[Batch, Any]) -> None:
+        for batch, out in result, *results:
+            p.expect_rows("the experts' rows", batch.x[:rows], p.all_x, p.arriving)
+            _check_sums(p, out)
+
+    return dataclasses.replace(_case(p, run, check, journeys=2), rivals=rivals)
+
+
+def overhead(p: Problem, group: moempi.Group, *, fixed: bool = False) -> Case:
     """A round trip against one ``Alltoall`` that gives each rank one row, on the host."""
     comm, shape = load_mpi().COMM_WORLD, (group.size, p.workload.row_bytes)
     source, out = np.ones(shape, np.uint8), np.ones(shape, np.uint8)
-    rivals = {"alltoall": lambda: comm.Alltoall(source, out)}
-    return dataclasses.replace(round_trip(p, group), rivals=rivals, latency=True)
+    case = round_trip_fixed(p, group, roomy=True) if fixed else round_trip(p, group)
+    rivals = {**case.rivals, "alltoall": lambda: comm.Alltoall(source, out)}
+    return dataclasses.replace(case, rivals=rivals, latency=True)
 
 
 def dispatch_fp8(p: Problem, group: moempi.Group) -> Case:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moempi.cli._job import CommandError
+from moempi.cli.bench._layer import ONE_TOKEN_ROWS
 from moempi.cli.bench._report import Row, duration, workload_of
 from moempi.cli.bench._workload import SWEPT
 
@@ -13,7 +14,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     """Curves if one size was swept, and otherwise a bar for each row."""
     from matplotlib.figure import Figure
 
-    sized = [row for row in rows if row["name"] != "overhead"] or rows
+    sized = [row for row in rows if row["name"] not in ONE_TOKEN_ROWS] or rows
     swept = [name for name in SWEPT if len({row[name] for row in sized}) > 1]
     figure = Figure(layout="constrained")
     if len(swept) == 1:

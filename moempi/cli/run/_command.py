@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from moempi.cli._arrays import DEVICES, choose_arrays, transport_used
+from moempi.cli._arrays import DEVICES, choose_arrays
 from moempi.cli._job import CommandError, agree, open_group, share, together
 from moempi.cli._pictures import check_plot
 from moempi.cli._resources import limit_blas_threads
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drop", choices=DROP_POLICIES, default="position", help=text)
     number("--alignment", 1, MAX_ROWS, 1, "pad each expert's rows to a multiple of N")
     add("--rank-invariant", action="store_true", help="get the same bits on any number of ranks")
+    add("--fixed", action="store_true", help="use fixed shapes, as a decode step does")
     add("--balance", action="store_true", help="place the experts to even out the ranks' load")
 
     add = parser.add_argument_group("report").add_argument
@@ -73,12 +74,12 @@ def execute(args: argparse.Namespace) -> int:
         layer = Layer(problem, owner, group, arrays)
         limit_blas_threads()  # The layer has found out which ranks share cores.
         outcomes = [Outcome(*it) for it in share(group, layer.run(args.steps))]
-        summary = summarise(problem, owner, outcomes) | {
+        summary = summarise(problem, owner, outcomes, layer.padded) | {
             "ranks": group.size,
             "nodes": len(state_of(group).topology.nodes),
             "device": arrays.name,
             "device_description": ", ".join(dict.fromkeys(share(group, arrays.description))),
-            "transport": transport_used(group, arrays, layer.x.nbytes),
+            "transport": layer.transport(),
         }
         if group.rank == 0:
             text = json.dumps(summary) if args.json else render(summary, problem, outcomes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moempi.cli._arrays import Arrays
+from moempi.cli._arrays import Arrays, transport_used
 from moempi.cli._job import share, together
 from moempi.cli.run._model import Model, Weights
 from moempi.cli.run._problem import Problem
@@ -76,6 +76,18 @@ class Layer:
             inputs = self.x, routing.topk_idx[mine], routing.topk_weights[mine]
             self._inputs = [arrays.put(it) for it in inputs]
             self._experts = Experts(problem.model, arrays, self._ep.local_experts)
+        self._fixed, self.padded = None, False
+        """Whether every rank sends every other a message for its most tokens."""
+        if problem.fixed:
+            sizes = routing.topk_idx.shape[1], problem.most_tokens
+            self._fixed = self._ep.fixed(self._inputs[0], *sizes, max_rows=problem.most_rows(owner))
+            self.padded = not self._fixed._posts.layout.shared
+
+    def transport(self) -> str:
+        """What the rows went by."""
+        if self._fixed is not None and self._arrays.name == "cpu":
+            return "mpi" if self.padded or self._group.size == 1 else "shm"
+        return transport_used(self._group, self._arrays, self.x.nbytes)
 
     def run(self, steps: int) -> Outcome:
         """Take a step that compiles the kernels and then ``steps`` timed ones, and check all."""
@@ -88,6 +100,8 @@ class Layer:
                 out, ids = self._arrays.get(out), self._arrays.get(ids)
                 fault = fault or self._compare(out, expected, ids, kept)
             seconds.append(times)
+        if self._fixed is not None:
+            self._fixed.check()
 
         ranks = np.where(ids >= 0, self._owner[ids], self._group.rank)
         ranks.sort(axis=1)
@@ -114,7 +128,10 @@ class Layer:
             marks.append(time.perf_counter())
 
         mark()
-        batch = self._ep.dispatch(*self._inputs, capacity=problem.capacity, drop=problem.drop)
+        if self._fixed is None:
+            batch = self._ep.dispatch(*self._inputs, capacity=problem.capacity, drop=problem.drop)
+        else:
+            batch = self._fixed.dispatch(*self._inputs)
         mark()
         share(self._group, None)
         with together(self._group):
@@ -122,7 +139,7 @@ class Layer:
             y = self._experts(batch)
             mark()
         mark()
-        out = self._ep.combine(y, batch.handle)
+        out = (self._fixed or self._ep).combine(y, batch.handle)
         mark()
         share(self._group, None)
         times = [stop - start for start, stop in itertools.pairwise(marks)][::2]

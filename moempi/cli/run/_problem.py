@@ -30,6 +30,7 @@ class Problem:
     drop: str
     alignment: int
     rank_invariant: bool
+    fixed: bool = False
 
     @property
     def load(self) -> HostArray:
@@ -49,6 +50,14 @@ class Problem:
 
     def by_rank(self, owner: HostArray, by_expert: HostArray) -> HostArray:
         return np.bincount(owner, by_expert, self.ranks).astype(np.int64)
+
+    def most_rows(self, owner: HostArray) -> int:
+        """The busiest rank's, with padding."""
+        return int(self.by_rank(owner, -(-self.rows // self.alignment) * self.alignment).max())
+
+    @property
+    def most_tokens(self) -> int:
+        return max(1, len(self.span(self.ranks - 1)))
 
     def span(self, rank: int) -> range:
         """A rank's tokens."""
@@ -81,12 +90,15 @@ def make_problem(args: argparse.Namespace, ranks: int) -> Problem:
     routing = _resize(load_routing(args.routing, args.keys), args.tokens, args.experts)
     capacity = None
     if args.capacity_factor is not None:
+        if args.fixed:
+            raise CommandError("--fixed has no capacity; pass it or --capacity-factor")
         slots = int(np.count_nonzero(routing.topk_idx >= 0))
         # As typed, so that 1.1 times 10 is 11.
         wanted = Fraction(str(args.capacity_factor)) * slots / routing.num_experts
         capacity = min(math.ceil(wanted), MAX_ROWS)
     model = Model(args.seed, args.width, args.hidden, np.dtype(args.dtype))
-    return Problem(routing, model, ranks, capacity, args.drop, args.alignment, args.rank_invariant)
+    options = args.drop, args.alignment, args.rank_invariant, args.fixed
+    return Problem(routing, model, ranks, capacity, *options)
 
 
 def _resize(routing: Routing, tokens: int | None, experts: int | None) -> Routing:

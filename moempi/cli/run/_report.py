@@ -19,12 +19,18 @@ def peak(load: HostArray) -> float:
     return float(load.max() / load.mean()) if load.any() else 1.0
 
 
-def summarise(problem: Problem, owner: HostArray, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def summarise(
+    problem: Problem, owner: HostArray, outcomes: Sequence[Outcome], padded: bool
+) -> dict[str, Any]:
     """The results, in a form that JSON carries."""
     routing, model = problem.routing, problem.model
     row_bytes = model.width * model.dtype.itemsize
     tokens_sent = sum(it.tokens_sent for it in outcomes)
     slots_sent = sum(it.slots_sent for it in outcomes)
+    slots_back = slots_sent
+    if padded:
+        tokens_sent = problem.ranks * (problem.ranks - 1) * problem.most_tokens
+        slots_back = tokens_sent * min(routing.topk_idx.shape[1], int(np.bincount(owner).max()))
     seconds = np.median(np.max([it.seconds for it in outcomes], axis=0), axis=0)
     return {
         "passed": not any(it.fault for it in outcomes),
@@ -37,13 +43,14 @@ def summarise(problem: Problem, owner: HostArray, outcomes: Sequence[Outcome]) -
         "hidden": model.hidden,
         "dtype": model.dtype.name,
         "capacity": problem.capacity,
+        "fixed": problem.fixed,
         "slots": int(problem.load.sum()),
         "dropped": sum(it.dropped for it in outcomes),
         "placement": owner.tolist(),
         "rows_by_rank": [it.rows for it in outcomes],
         "bytes_sent": {
             "dispatch": tokens_sent * row_bytes,
-            "combine": (slots_sent if problem.rank_invariant else tokens_sent) * row_bytes,
+            "combine": (slots_back if problem.rank_invariant else tokens_sent) * row_bytes,
             "a_row_for_each_slot": slots_sent * row_bytes,
         },
         "seconds": dict(zip(PHASES, seconds.tolist(), strict=True)),
@@ -57,7 +64,7 @@ def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome
         ("Experts", "SwiGLU, width {width}, hidden {hidden}, {dtype}".format_map(summary)),
         ("Ranks", f"{problem.ranks} on {counted(summary['nodes'], 'node')}"),
         ("Device", summary["device_description"]),
-        ("Transport", summary["transport"]),
+        ("Transport", summary["transport"] + ", with fixed shapes" * problem.fixed),
     ]
     ranks = [("Rank", "Experts", "Tokens", "Expert rows", "Over mean", "Dropped", "Tokens sent")]
     for rank, it in enumerate(outcomes):

@@ -123,10 +123,23 @@ class Agreement:
         self.open = not last
         return _NO_NUMBERS if theirs is None else theirs
 
-    def meet(self, signature: Signature, serial: int) -> None:
-        """The only round of a call on host arrays whose signature names its operation."""
-        self.signature += (signature,)
-        self.open_round(None, serial, True)
+    def meet(self, signature: Signature, serial: int, last: bool = True) -> None:
+        """``open_round`` with no numbers, where the group has a mailbox or only one rank.
+
+        The signature must name the operation, and say that the arrays are on the host.
+        """
+        mailbox, digest = self._rounds.mailbox, signature.digest
+        self._serial, self._opened, self.open = serial, True, False
+        if mailbox is not None:
+            for part in self.signature:
+                digest ^= part.digest
+            self.channel.begun += 1
+            flags = mailbox.round(digest, serial, self.flags)
+            if flags is None or flags & FAILED:
+                self.signature += (signature,)
+                raise self._diagnose(None)
+            self.flags = flags
+        self.open = not last
 
     def commit(self) -> None:
         """The last round."""

@@ -1,9 +1,9 @@
 """The life of a group on one rank.
 
-              begin
+           a call begins
       IDLE ──────────► CALLING
            ◄──────────
-               end
+            and ends
         │                 │
         └────────┬────────┘
                  ├──► BROKEN      it is out of step with the others: a timeout, Ctrl-C, a peer left
@@ -11,7 +11,7 @@
                  └──► INHERITED   this process is a forked child, which must not touch it
 
 The last three are final. Ctrl-C can strike between any two steps, so a call may never reach
-``end``; the next call finds that out. Suspension changes nothing: timeouts count running time.
+its end; the next call finds that out. Suspension changes nothing: timeouts count running time.
 """
 
 import os
@@ -39,15 +39,6 @@ class Lifecycle:
     def check(self, operation: str) -> None:
         if not self.usable:
             raise RuntimeError(f"{operation}: this group cannot be used, since {self._reason}")
-
-    def begin(self, operation: str) -> None:
-        if not self.usable:
-            self.check(operation)
-        self.phase, self.operation = Phase.CALLING, operation
-
-    def end(self) -> None:
-        if self.usable:
-            self.phase = Phase.IDLE
 
     def stop(self, phase: Phase, reason: str) -> None:
         """Enter a final phase, unless it is in one."""

@@ -42,7 +42,7 @@ class Mailbox:
             for table in shaped.reshape(2, size, size, self.widest)
         ]
         _barrier.barrier(np.zeros_like(self._lines), 0, 0, 0, 0, 0, 0)
-        self._barrier = _barrier.barrier[None]
+        self._barrier, self._different = _barrier.barrier[None], _barrier.DIFFERENT
         channel.on_abandon = self._leave
 
     def arrive(self) -> None:
@@ -65,7 +65,7 @@ class Mailbox:
             found = self._look(digest, serial, flags, 0)
         else:
             channel.rounds += 1
-        if found < self._words.DIFFERENT:
+        if found < self._different:
             return found
         if found & self._words.ABANDONED:
             channel.check_round()
@@ -75,7 +75,8 @@ class Mailbox:
         """Send ``[size, n]`` numbers with the next round, after which the result shows theirs."""
         mine, theirs = self._tables[self.count % 2]
         mine[:, : numbers.shape[1]] = numbers
-        return theirs[:, : numbers.shape[1]]
+        shown: HostArray = theirs[:, : numbers.shape[1]]
+        return shown
 
     def _look(self, digest: int, serial: int, flags: int, spins: int) -> int:
         return int(

@@ -17,6 +17,15 @@ class Signature:
         self.digest = _digest(tuple(values.items()))
 
 
+@functools.lru_cache(maxsize=1024)
+def on_host(operation: str, signature: Signature) -> Signature:
+    """A signature joined with that of its operation on host arrays, as a round compares them."""
+    kind = operation_signature(operation, True)
+    joined = Signature({**kind.values, **signature.values})
+    joined.digest = kind.digest ^ signature.digest
+    return joined
+
+
 def as_text(value: object) -> str:
     """Text that is the same for equal values, which ``str`` is not for a record's dtype."""
     if isinstance(value, np.dtype) and value.fields is not None:

@@ -28,7 +28,7 @@ class Transport(ABC, Generic[B]):
         from then on. On a GPU, one transfer is waited for before the next starts.
         """
 
-    def heartbeat(self) -> HostArray | None:
+    def new_heartbeat(self) -> HostArray | None:
         """A pinned int64 word by which transfers can time out where the host has no part in them.
 
         Kernels set it to a new number before each one, and to 0 after it.

@@ -73,7 +73,9 @@ class NcclTransport(Transport[DeviceArray]):
         self._latest: tuple[Event, set[int], str] = Event(), set(), ""
         """The end of the latest transfer, its peers and its call."""
         self._closed = self._captured = False
-        self._heartbeat: HostArray | None = None
+        self._started = self._finished = 0
+        """The transfers outside graphs, and how many of them the host has seen end."""
+        self._heartbeats: list[HostArray] = []
         with (
             runtime.activate(),
             abort_after(channel.timeout, "NCCL's set-up"),
@@ -89,6 +91,9 @@ class NcclTransport(Transport[DeviceArray]):
     ) -> Wait:
         channel, runtime, ready = self._channel, self._runtime, streams.record()
         channel.held.append((sends, receives))
+        if (captured := streams.capturing()) and not self._captured:
+            self._captured = True
+            self._watch_replays([])
         # NCCL blocks while two ranks first connect, and forbids aborting from another thread then.
         with abort_after(channel.timeout, "NCCL"), runtime.use_stream(self._stream):
             runtime.wait(ready)
@@ -97,35 +102,29 @@ class NcclTransport(Transport[DeviceArray]):
             except self._errors as error:
                 raise self._failure(error, channel.life.operation) from error
             end = runtime.record()
-        if streams.capturing():  # A captured event cannot be polled.
-            if not self._captured:
-                self._captured = True
-                self._watch_replays()
-        else:
+        if not captured:  # A captured event cannot be polled.
             peers = {peer for peer, _ in (*sends, *receives)}
-            self._latest = latest = end, peers, channel.life.operation
+            self._latest, self._started = (end, peers, channel.life.operation), self._started + 1
+            stuck = functools.partial(self._stuck, self._started, *self._latest)
             period = WATCHDOG.now * _WATCHES_A_TIMEOUT // channel.timeout
-            WATCHDOG.watch((self, period), channel.timeout, lambda: self._stuck(*latest))
+            WATCHDOG.watch((self, period), channel.timeout, stuck)
         return lambda: streams.wait(end)
 
-    def heartbeat(self) -> HostArray:
-        if self._heartbeat is None:
-            self._heartbeat = self._runtime.pinned(INT64.itemsize).view(INT64)
-            self._heartbeat[0] = 0
-            keep_forever(self._heartbeat)  # Graphs write to it.
-        return self._heartbeat
+    def new_heartbeat(self) -> HostArray:
+        word = self._runtime.pinned(INT64.itemsize).view(INT64)
+        word[0] = 0
+        keep_forever(word)  # Graphs write to it.
+        self._heartbeats.append(word)
+        return word
 
-    def _watch_replays(self, before: int = 0, looks: int = 0) -> str | None:
-        """Look at the heartbeat, now and from now on. That takes no call to CUDA."""
-        beat = int(self.heartbeat()[0])
-        looks = looks + 1 if beat and beat == before else 0
-        if looks == _WATCHES_A_TIMEOUT:
+    def _watch_replays(self, earlier: list[set[tuple[int, int]]]) -> str | None:
+        """Look at the heartbeats, now and from now on. That takes no call to CUDA."""
+        beats = {(index, int(word[0])) for index, word in enumerate(self._heartbeats) if word[0]}
+        if len(earlier) == _WATCHES_A_TIMEOUT and beats.intersection(*earlier):
             return "an NCCL transfer of a CUDA graph, which every rank must replay"
-        if beat or not self._closed:
-            again, timeout = (
-                functools.partial(self._watch_replays, beat, looks),
-                self._channel.timeout,
-            )
+        if beats or not self._closed:
+            again = functools.partial(self._watch_replays, [*earlier, beats][-_WATCHES_A_TIMEOUT:])
+            timeout = self._channel.timeout
             WATCHDOG.watch(self, timeout, again, after=timeout / _WATCHES_A_TIMEOUT)
         return None
 
@@ -141,10 +140,11 @@ class NcclTransport(Transport[DeviceArray]):
         finally:
             self._nccl.groupEnd()
 
-    def _stuck(self, end: Event, peers: set[int], operation: str) -> str | None:
+    def _stuck(self, number: int, end: Event, peers: set[int], operation: str) -> str | None:
         # A fault of the GPU's is for the caller's own thread to find. So is a capture's refusal.
         with contextlib.suppress(RuntimeError):
-            if not (self._closed or end.done):
+            aborted = self._closed and not self._captured
+            if not (aborted or number <= self._finished or end.done):
                 return f"{operation}'s NCCL transfer with {name_ranks(peers)}"
         return None
 
@@ -163,6 +163,7 @@ class NcclTransport(Transport[DeviceArray]):
             return finished
 
         self._channel.wait(done, lambda: peers, Pace.IDLE)
+        self._finished = self._started
 
     def _failure(self, error: Exception, operation: str) -> RuntimeError:
         reason = f"NCCL failed in {operation} on rank {self._channel.rank}: {error}"

@@ -33,7 +33,7 @@ class CpuArrays(Arrays[HostArray]):
         return array.shape, array.dtype
 
     def take(self, array: Array) -> HostArray:
-        view = self.as_numpy(array)
+        view = array if type(array) is np.ndarray else self.as_numpy(array)
         flags = view.flags
         if flags.c_contiguous and flags.aligned:
             return view
@@ -59,11 +59,7 @@ class CpuArrays(Arrays[HostArray]):
     def overlap(self, first: HostArray, second: HostArray) -> bool:
         return np.may_share_memory(first, second)
 
-    def empty(self, shape: Shape, dtype: DType) -> HostArray:
-        return POOL.empty(shape, dtype)
-
-    def result(self, shape: Shape, dtype: DType) -> HostArray:
-        return POOL.empty(shape, dtype)
+    empty = result = staticmethod(POOL.empty)
 
     def allocator(
         self, shape: Shape, dtype: DType, *, result: bool = False

@@ -20,17 +20,18 @@ from moempi.devices._fixed import (
     FixedKernels,
     FixedLayout,
     FixedMaps,
+    Inbox,
 )
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._reduce import _lines_up, _sum_rows, _valid_rows
-from moempi.devices.cpu._simd import finish_streaming
+from moempi.devices.cpu._simd import copy_bytes, finish_streaming
 from moempi.devices.cpu._slots import as_int64
-from moempi.devices.cpu._threads import split
+from moempi.devices.cpu._threads import SPLIT_BYTES, split
 
 _WIDE = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
-_USUAL_IDS = frozenset({INT32, INT64})
+_NO_ROWS = np.empty((0, 0), UINT8)
 
 
 @inline
@@ -47,9 +48,11 @@ def _read(routing: HostArray, rank: int, slots: int, like: HostArray) -> tuple[H
     return words[HEADER_WORDS:middle].view(like.dtype), words[middle : middle + slots]
 
 
-@kernel(writes=("routing", "status"), unchecked=True)
+@kernel(writes=("routing", "posted_rows", "status"), unchecked=True)
 def _post(
     routing: HostArray,
+    source: HostArray,
+    posted_rows: HostArray,
     tag: int,
     ids: HostArray,
     weights: HostArray,
@@ -57,8 +60,10 @@ def _post(
     rank: int,
     max_tokens: int,
     num_experts: int,
-) -> None:
-    topk = ids.shape[1]
+) -> bool:
+    topk, bad = ids.shape[1], False
+    for token in range(len(source)):
+        copy_bytes(posted_rows, rank * max_tokens + token, 0, source, token, source.shape[1])
     routing[rank, 0], routing[rank, 1] = tag, len(ids)
     posted_weights, posted = _read(routing, rank, max_tokens * topk, weights)
     seen = np.full(num_experts, -1, np.int32)
@@ -70,9 +75,10 @@ def _post(
                 seen[expert] = token
             elif expert != -1:
                 _note(status, REPEATED if known else OUT_OF_RANGE, token)
-                expert = -1
+                expert, bad = -1, True
             posted[token * topk + k] = expert
             posted_weights[token * topk + k] = weights[token, k]
+    return bad
 
 
 @inline
@@ -206,14 +212,8 @@ def _expand(
     out: HostArray,
     stream: bool,
 ) -> None:
-    rows, places = maps[2 * entries :], maps[3 * entries :]
-    for i in range(start, stop):
-        for row in rows[i * columns : (i + 1) * columns]:
-            if 0 <= row < len(out):
-                _scatter._copy_row(
-                    out, row, source, places[i], stream, places[min(i + 1, stop - 1)]
-                )
-    finish_streaming()
+    rows = maps[2 * entries : 2 * entries + stop * columns].reshape((stop, columns))
+    _scatter.scatter_tokens(start, stop, source, rows, maps[3 * entries :], out, stream)
 
 
 @kernel(writes=("out",), unchecked=True)
@@ -250,8 +250,10 @@ class CpuFixedKernels(FixedKernels[HostArray]):
     def __init__(
         self, kernels: Kernels[HostArray], layout: FixedLayout, status: HostArray, load: HostArray
     ) -> None:
-        self._layout, self._status = layout, status
+        self._status, self._padded = status, layout.alignment > 1
         rank, tokens, columns = layout.rank, layout.max_tokens, layout.columns
+        self._copy, self._first = kernels.arrays.copy, rank * tokens
+        self._columns, self._topk, self._by_slot = columns, layout.topk, layout.by_slot
         self._home = layout.size * tokens * columns
         self._entries = self._home + tokens * layout.topk
         self._runs = 3 * self._entries + layout.size * tokens
@@ -262,10 +264,25 @@ class CpuFixedKernels(FixedKernels[HostArray]):
             *(layout.row_limit, layout.by_slot, layout.shared),
         )
 
-    def post(self, routing: HostArray, tag: int, ids: HostArray, weights: HostArray) -> None:
-        if ids.dtype not in _USUAL_IDS:
+    def post(
+        self,
+        inbox: Inbox[HostArray],
+        tag: int,
+        sources: Sequence[HostArray],
+        ids: HostArray,
+        weights: HostArray,
+    ) -> bool:
+        (routing, posted), small = inbox, _NO_ROWS
+        if len(sources) == 1 and sources[0].nbytes < SPLIT_BYTES:
+            small = sources[0].view(UINT8)
+        else:
+            for source, rows in zip(sources, posted, strict=False):
+                self._copy(source, rows[self._first :][: len(source)])
+        if ids.dtype is not INT32:
             ids = as_int64(ids)
-        _post[ids.itemsize, weights.itemsize](routing, tag, ids, weights, *self._posting)
+        variant = _post[ids.itemsize, weights.itemsize]
+        bad: bool = variant(routing, small, posted[0], tag, ids, weights, *self._posting)
+        return bad
 
     def check_tags(self, routing: HostArray, tag: int) -> None:
         tags = routing[:, 0].tolist()
@@ -277,30 +294,42 @@ class CpuFixedKernels(FixedKernels[HostArray]):
     ) -> FixedMaps[HostArray]:
         maps, kept = (
             self._new_maps(),
-            ids if ids.dtype in _USUAL_IDS else np.empty(ids.shape, INT64),
+            ids if ids.dtype is INT32 or ids.dtype is INT64 else np.empty(ids.shape, INT64),
         )
         variant = _map[kept.itemsize, weights.itemsize]
-        numbers = variant(routing, maps, weights, offsets, kept, *self._mapping)
+        numbers: tuple[int, int, int, int] = variant(
+            routing, maps, weights, offsets, kept, *self._mapping
+        )
         if kept is not ids:
             ids[...] = kept
-        return FixedMaps(maps, *numbers)
+        return maps, *numbers
 
     def runs(self, maps: FixedMaps[HostArray]) -> HostArray:
-        return maps.words[self._runs :]
+        return maps[0][self._runs :]
 
     def expand(
         self, maps: FixedMaps[HostArray], sources: Sequence[HostArray], outs: Sequence[HostArray]
     ) -> None:
-        (words, num_rows, served, _, _), layout = maps, self._layout
-        for source, out in zip(sources, outs, strict=True):
-            out, nbytes = out.view(UINT8), num_rows * source.shape[1]
-            stream = nbytes >= _scatter.SCATTER_STREAM_BYTES
-            given = source, words, self._entries, layout.columns, out, stream
-            split(_expand[None], served, nbytes, *given)
-            if layout.alignment > 1:
+        words, num_rows, served, _, _ = maps
+        for index, out in enumerate(outs):
+            source, out = sources[index], out.view(UINT8)
+            nbytes = num_rows * source.shape[1]
+            given = (
+                source,
+                words,
+                self._entries,
+                self._columns,
+                out,
+                nbytes >= _scatter.COPY_STREAM_BYTES,
+            )
+            if nbytes < SPLIT_BYTES:
+                _expand[None](0, served, *given)
+            else:
+                split(_expand[None], served, nbytes, *given)
+            if self._padded:
                 runs = self.runs(maps).tolist()
                 for start, stop, count in zip(
-                    runs, runs[1:], runs[layout.num_local + 1 :], strict=False
+                    runs, runs[1:], runs[-(len(runs) // 2) :], strict=False
                 ):
                     if start + count < stop:
                         out[start + count : stop] = 0
@@ -308,11 +337,10 @@ class CpuFixedKernels(FixedKernels[HostArray]):
     def reduce(
         self, maps: FixedMaps[HostArray], y: HostArray, weighted: bool, returning: HostArray
     ) -> None:
-        (words, num_rows, count, first, _), columns = maps, self._layout.columns
-        if self._layout.by_slot:
+        (words, _, count, first, _), columns, dtype = maps, self._columns, y.dtype
+        if self._by_slot:
             count, columns, weighted = count * columns, 1, False
-        row_bytes, dtype = y.shape[1] * y.itemsize, y.dtype
-        stream = count * row_bytes >= _scatter.STREAM_BYTES
+        nbytes = count * y.shape[1] * y.itemsize
         given = (
             y,
             words,
@@ -323,17 +351,34 @@ class CpuFixedKernels(FixedKernels[HostArray]):
             _WIDE[dtype],
             returning,
             first,
-            stream,
+            nbytes >= _scatter.STREAM_BYTES,
         )
-        split(_sum[dtype], count, (count + num_rows) * row_bytes, *given)
+        if 4 * nbytes < SPLIT_BYTES:
+            _sum[dtype](0, count, *given)
+        else:
+            split(_sum[dtype], count, 4 * nbytes, *given)
 
     def add_up(
         self, maps: FixedMaps[HostArray], returning: HostArray, weighted: bool, out: HostArray
     ) -> None:
-        layout, dtype, nbytes = self._layout, out.dtype, out.nbytes
-        entries = maps.words, self._entries, self._home, layout.topk, weighted and layout.by_slot
-        stream = nbytes >= _scatter.STREAM_BYTES
-        split(_sum[dtype], len(out), 3 * nbytes, returning, *entries, _WIDE[dtype], out, 0, stream)
+        dtype, nbytes, weighted = out.dtype, out.nbytes, weighted and self._by_slot
+        entries, wide = self._entries, _WIDE[dtype]
+        given = (
+            returning,
+            maps[0],
+            entries,
+            self._home,
+            self._topk,
+            weighted,
+            wide,
+            out,
+            0,
+            nbytes >= _scatter.STREAM_BYTES,
+        )
+        if 4 * nbytes < SPLIT_BYTES:
+            _sum[dtype](0, len(out), *given)
+        else:
+            split(_sum[dtype], len(out), 4 * nbytes, *given)
 
 
 def fixed(

@@ -41,13 +41,8 @@ def _lanes(x: HostArray, row: int, block: int, count: int, offset: int) -> Any:
 
 
 @inline
-def _scale_bits(x: HostArray, row: int, block: int, count: int, ue8m0: bool) -> int:
-    largest = largest_magnitude(
-        _lanes(x, row, block, count, 0),
-        _lanes(x, row, block, count, LANES),
-        _lanes(x, row, block, count, 2 * LANES),
-        _lanes(x, row, block, count, 3 * LANES),
-    )
+def _scale_bits(x: HostArray, row: int, block: int, ue8m0: bool) -> int:
+    largest = largest_magnitude(x, row, block)
     if not largest < np.inf:
         return _NAN_BITS
     bits = int(np.float32(max(largest, np.float32(1e-4)) / np.float32(448)).view(np.int32))
@@ -73,18 +68,20 @@ def _quantize(
 ) -> None:
     width = x.shape[1]
     spans = -(-width // SPAN)
-    bits = np.empty(SPAN // BLOCK, np.int32)
+    bits, short = np.empty(SPAN // BLOCK, np.int32), np.zeros((1, BLOCK), x.dtype)
     for row in range(start // spans, -(-stop // spans)):
         first, last = _columns(row, start, stop, spans, width)
         for span in range(first, last, SPAN):
             # The scales come first, so that their long chains of steps overlap.
             whole, rest = divmod(min(SPAN, width - span), BLOCK)
             for i in range(whole):
-                bits[i] = _scale_bits(x, row, span + i * BLOCK, BLOCK, ue8m0)
+                bits[i] = _scale_bits(x, row, span + i * BLOCK, ue8m0)
             for i in range(whole):
                 _encode(x, row, span + i * BLOCK, BLOCK, bits[i], q)
             if rest:
-                bits[whole] = _scale_bits(x, row, width - rest, rest, ue8m0)
+                for column in range(rest):
+                    short[0, column] = x[row, width - rest + column]
+                bits[whole] = _scale_bits(short, 0, 0, ue8m0)
                 _encode(x, row, width - rest, rest, bits[whole], q)
             word = 0
             for i in range(whole + (rest > 0)):

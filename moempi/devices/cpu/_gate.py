@@ -13,8 +13,8 @@ import numpy as np
 from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
 from moempi.devices._kernels import GateOptions, Kernels
 from moempi.devices.cpu._jit import as_lanes, inline, kernel
-from moempi.devices.cpu._simd import LANES, LINE, load, store, zeros
-from moempi.devices.cpu._simd_math import any_lane, exp, where
+from moempi.devices.cpu._simd import LANES, LINE, load, prefetch, store, zeros
+from moempi.devices.cpu._simd_math import any_lane, exp, interleave, where
 from moempi.devices.cpu._threads import split
 
 _NO_BIAS = {dtype: np.empty(0, dtype) for dtype in (FLOAT32, FLOAT64)}
@@ -62,16 +62,32 @@ def _fold(sums: HostArray) -> Any:
 
 
 @inline
-def _read(logits: HostArray, first: int, count: int, square: HostArray, tile: HostArray) -> None:
+def _riffle(source: HostArray, start: int, out: HostArray, at: int) -> None:
+    """Interleave the halves of a square. Five times over, that transposes it."""
+    for row in range(LANES // 2):
+        low, high = interleave(_get(source, start + row), _get(source, start + row + LANES // 2))
+        _put(out, at + 2 * row, low)
+        _put(out, at + 2 * row + 1, high)
+
+
+@inline
+def _read(logits: HostArray, first: int, count: int, squares: HostArray, tile: HostArray) -> None:
     """Transpose ``count`` tokens into ``tile``, a square at a time, with NaN as minus infinity."""
     for column in range(0, len(tile), LANES):
         width = min(LANES, len(tile) - column)
-        for token in range(count):
-            values = load(logits, first + token, column, width)
-            _put(square, token, where(values > -np.inf, values, -np.inf))
+        for token in range(LANES):
+            prefetch(logits, first + LANES + token, column)
+            values = load(logits, first + min(token, count - 1), column, width)
+            _put(squares, token, where(values > -np.inf, values, -np.inf))
+        if width <= LANES // 4:
+            for expert in range(width):
+                for token in range(LANES):
+                    tile[column + expert, token] = squares[token, expert]
+            continue
+        for turn in range(5):
+            _riffle(squares, turn % 2 * LANES, squares, LANES - turn % 2 * LANES)
         for expert in range(width):
-            for token in range(LANES):
-                tile[column + expert, token] = square[token, expert]
+            _put(tile, column + expert, _get(squares, LANES + expert))
 
 
 @inline
@@ -172,14 +188,13 @@ def _gate(
     num_experts, group_size = logits.shape[1], logits.shape[1] // num_groups
     tile = _new_tile(num_experts, weights)
     keys = _new_tile(num_experts, weights) if len(bias) else tile
-    square, sums = _new_tile(LANES, weights), _new_tile(LANES, weights)
+    squares, sums = _new_tile(2 * LANES, weights), _new_tile(LANES, weights)
     merits, tiebreaks = _new_tile(num_groups, weights), _new_tile(num_groups, weights)
     chosen, chosen_ids = _new_tile(k, weights), _new_tile(k, weights)
-    _fill(square, 0.0)  # For the lanes that a short tile leaves over.
 
     for first in range(start * LANES, stop * LANES, LANES):
         count = min(LANES, len(logits) - first)
-        _read(logits, first, count, square, tile)
+        _read(logits, first, count, squares, tile)
         peak = total = zeros(tile)
         if not sigmoid:
             peak, total = _softmax_terms(tile, sums)

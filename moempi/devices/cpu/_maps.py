@@ -1,13 +1,14 @@
 """From routing to row maps."""
 
 import numpy as np
+from numpy import uintp
 
 from moempi.devices._dtypes import FLOAT32, INT32, INT64, HostArray
 from moempi.devices._kernels import NO_FAULT, Kernels, Routes, RowLayout, RowMaps, Segments
 from moempi.devices._limits import MAX_ROWS, MAX_TOPK
 from moempi.devices._streams import Readback
 from moempi.devices.cpu._jit import inline, kernel
-from moempi.devices.cpu._slots import as_int64
+from moempi.devices.cpu._slots import as_usual
 
 _NO_TABLE = np.empty(0, INT32)
 _NO_MAP = np.empty((0, 0), INT32)
@@ -22,8 +23,8 @@ def check_token(
     for k in range(ids.shape[1]):
         key = ids[token, k]
         keys[k] = -1
-        if 0 <= key < len(seen) and seen[key] != token:
-            seen[key] = token
+        if 0 <= key < len(seen) and seen[uintp(key)] != token:
+            seen[uintp(key)] = token
             keys[k] = key
         elif key != -1:
             kind = 1 if 0 <= key < len(seen) else 0
@@ -43,7 +44,7 @@ def count_turns(keys: HostArray, topk: int, turns: HostArray) -> None:
         key, turn = keys[k], 0
         for first in range(0, len(keys), _GROUP):
             for j in range(_GROUP):
-                turn += keys[np.uint64(first + j)] < key
+                turn += keys[uintp(first + j)] < key
         turns[k] = turn
 
 
@@ -66,8 +67,10 @@ def _route(
         check_token(ids, token, seen, faults, keys)
         for k in range(topk):
             key = maps[0, token, k] = keys[k]
-            maps[2, token, k] = tally[key] if key >= 0 else -1
-            tally[key] += key >= 0
+            maps[2, token, k] = -1
+            if key >= 0:
+                maps[2, token, k] = tally[uintp(key)]
+                tally[uintp(key)] += 1
         count_turns(keys, topk, turns)
         for k in range(topk):
             maps[1, token, k] = turns[k]
@@ -75,8 +78,8 @@ def _route(
             continue
         for k in range(topk):
             key = maps[0, token, k]
-            rank = owner[key] if key >= 0 else -1
-            ranks[turns[k]] = rank if 0 <= rank < num_ranks else -1
+            rank = owner[uintp(key)] if key >= 0 else -1
+            ranks[uintp(turns[k])] = rank if 0 <= rank < num_ranks else -1
         # An insertion sort, which has nothing to do if ranks own consecutive experts.
         for k in range(1, topk):
             while k and ranks[k - 1] > ranks[k]:
@@ -101,7 +104,8 @@ def route(
 ) -> tuple[Routes[HostArray], Readback]:
     maps = kernels.arrays.empty((3 if owner is None else 5, *ids.shape), INT32)
     tally = np.empty(num_experts + num_ranks + 2, INT64)
-    _route(as_int64(ids), num_experts, _NO_TABLE if owner is None else owner, maps, tally)
+    ids = as_usual(ids)
+    _route[ids.itemsize](ids, num_experts, _NO_TABLE if owner is None else owner, maps, tally)
     if owner is None:
         return Routes(maps[0], maps[1], maps[2], None, None), Readback(tally)
     return Routes(maps[0], maps[1], maps[2], maps[3], maps[4]), Readback(tally)
@@ -218,7 +222,8 @@ def map_rows(
 ) -> RowMaps[HostArray]:
     arrays, (alignment, num_rows, claimed) = kernels.arrays, layout
     maps, counts = arrays.empty((3, *ids.shape), INT32), np.empty(num_experts + 3, INT64)
-    _route(as_int64(ids), num_experts, _NO_TABLE, maps, counts[:-1])
+    ids = as_usual(ids)
+    _route[ids.itemsize](ids, num_experts, _NO_TABLE, maps, counts[:-1])
     runs = Segments(np.empty(num_experts, INT32), np.empty(num_experts, INT32))
     counts[-1] = _lay_out(
         counts, counts if claimed is None else claimed, alignment, num_rows, *runs
@@ -247,25 +252,26 @@ def _read_rowmap(
     for token in range(len(ids)):
         check_token(ids, token, seen, faults, keys)
         for k in range(topk):
-            row = dense[token, keys[k]] if keys[k] >= 0 else -1
+            row = dense[token, uintp(keys[k])] if keys[k] >= 0 else -1
             if not -1 <= row < len(row_weights):
                 row = -1
                 if faults[2] == NO_FAULT:
                     faults[2] = token
             found[k] = row
-            weights[token, k] = row_weights[row] if row >= 0 else 0
+            weights[token, k] = row_weights[uintp(row)] if row >= 0 else 0
         count_turns(keys, topk, turns)
         for k in range(topk):
-            rows[token, turns[k]] = found[k]
+            rows[token, uintp(turns[k])] = found[k]
 
 
 def look_up_rows(
     dense: HostArray, ids: HostArray, row_weights: HostArray, rows: HostArray, weights: HostArray
 ) -> HostArray:
     """Fill in each token's rows by ascending expert and its weights; return the fault words."""
-    if dense.dtype != INT32:
-        dense = as_int64(dense)
+    dense = as_usual(dense)
     faults = np.empty(3, INT64)
-    variant = _read_rowmap[dense.dtype, weights.dtype]
-    variant(dense, as_int64(ids), row_weights, rows, weights, faults)
+    ids = as_usual(ids)
+    _read_rowmap[dense.itemsize, ids.itemsize, weights.itemsize](
+        dense, ids, row_weights, rows, weights, faults
+    )
     return faults

@@ -18,7 +18,7 @@ from moempi.devices._buffer import Shape
 from moempi.devices._dtypes import DType, HostArray
 from moempi.devices.cpu._threads import ranks_on_node
 
-SMALLEST = 1 << 17
+SMALLEST = 1 << 19
 """Smaller buffers come from ``malloc``, which recycles them itself."""
 _SLACK = 4
 """A block serves requests down to this fraction of its size."""

@@ -17,13 +17,15 @@ from moempi.devices.cpu._simd import (
     load,
     multiply,
     prefetch,
+    prefetch_near,
     store,
     zeros,
 )
 from moempi.devices.cpu._simd_sums import load_mixed, store_mixed, unmix
 from moempi.devices.cpu._threads import split
 
-_FEW_ROWS = 5
+_LEAD_BYTES = 8192
+"""How far a sum's prefetches run ahead, over all of its rows. It fills the memory's queues."""
 _NO_WEIGHTS = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
 
 
@@ -38,16 +40,37 @@ def _valid_rows(rows: HostArray, token: int, limit: int, found: HostArray) -> in
     """Move a token's rows in ``[0, limit)`` to the front of ``found``, and count them."""
     count = 0
     for k in range(rows.shape[1]):
-        found[count] = rows[token, k]
-        count += 0 <= rows[token, k] < limit
+        found[np.uintp(count)] = row = rows[np.uintp(token), k]
+        count += 0 <= row < limit
     return count
 
 
 @inline
-def _prefetch_rows(source: HostArray, rows: HostArray, count: int, column: int) -> None:
-    for j in range(count):
-        prefetch(source, rows[j], column)
-        prefetch(source, rows[j], column + LANES)
+def _sum_columns(
+    source: HostArray,
+    rows: HostArray,
+    count: int,
+    factors: HostArray,
+    coming: HostArray,
+    shift: int,
+    out: HostArray,
+    at: int,
+    columns: tuple[int, int],
+    stream: bool,
+) -> None:
+    """Sum some whole steps of columns, and prefetch the ``coming`` rows ``shift`` columns on."""
+    # Two sums at a time spread the cost of the short loop, and still fit in 16 AVX2 registers.
+    for first in range(columns[0], columns[1], 2 * LANES):
+        second = first + LANES
+        a = b = zeros(source)
+        for j in range(count):
+            row, factor = rows[j], factors[j]
+            prefetch_near(source, coming[j], first + shift)
+            prefetch_near(source, coming[j], second + shift)
+            a = add(a, multiply(load_mixed(source, row, first), factor))
+            b = add(b, multiply(load_mixed(source, row, second), factor))
+        store_mixed(out, at, first, a, stream)
+        store_mixed(out, at, second, b, stream)
 
 
 @inline
@@ -65,22 +88,14 @@ def _sum_rows(
     """``out[at]`` is the sum of ``count`` weighted rows, while those ``ahead`` are prefetched."""
     width = out.shape[1]
     body = width - width % (2 * LANES)
-    # Many rows fill the memory system's queues even if each is prefetched only a little way.
-    lead = body if count <= _FEW_ROWS else min(body, 8 * LANES)
-    # Two sums at a time spread the cost of the short loops, and still fit in 16 AVX2 registers.
-    for first in range(0, body, 2 * LANES):
-        second, coming = first + LANES, first + lead
-        if coming < body:
-            _prefetch_rows(source, rows, count, coming)
-        else:
-            _prefetch_rows(source, ahead, count_ahead, coming - body)
-        a = b = zeros(source)
-        for j in range(count):
-            row, factor = rows[j], factors[j]
-            a = add(a, multiply(load_mixed(source, row, first), factor))
-            b = add(b, multiply(load_mixed(source, row, second), factor))
-        store_mixed(out, at, first, a, stream)
-        store_mixed(out, at, second, b, stream)
+    lead = min(
+        body, max(1, _LEAD_BYTES // (2 * LANES * source.itemsize) // max(count, 1)) * 2 * LANES
+    )
+    turn = body - lead
+    for j in range(count_ahead, count):
+        ahead[j] = rows[j]
+    _sum_columns(source, rows, count, factors, rows, lead, out, at, (0, turn), stream)
+    _sum_columns(source, rows, count, factors, ahead, -turn, out, at, (turn, body), stream)
     for column in range(body, width, LANES):
         lanes = min(LANES, width - column)
         for j in range(count_ahead):
@@ -95,7 +110,7 @@ def _sum_rows(
 def _look_up(weights: HostArray, rows: HostArray, count: int, factors: HostArray) -> None:
     if len(weights):
         for j in range(count):
-            factors[j] = weights[rows[j]]
+            factors[j] = weights[np.uintp(rows[j])]
 
 
 @kernel(writes=("out",))

@@ -3,30 +3,37 @@
 from collections.abc import Sequence
 
 import numpy as np
+from llvmlite import binding
 
 from moempi.devices._arrays import Arrays
 from moempi.devices._dtypes import INT32, UINT8, HostArray
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu._jit import inline, kernel
-from moempi.devices.cpu._simd import LINE, copy_bytes, finish_streaming, prefetch, stream_line
+from moempi.devices.cpu._simd import LINE, copy_bytes, copy_line, finish_streaming, prefetch
 from moempi.devices.cpu._threads import cache_share, split
 
 STREAM_BYTES = 8 << 20
 """Results this large would not stay in the cache, so they are written past it."""
-SCATTER_STREAM_BYTES = STREAM_BYTES * min(max(cache_share() // (2 * STREAM_BYTES), 1), 4)
-"""A scatter reads little, so its result may take up to half of a large cache."""
+COPY_STREAM_BYTES = STREAM_BYTES * min(max(cache_share() // (2 * STREAM_BYTES), 1), 4)
+"""A copy of rows reads little, so its result may take up to half of a large cache."""
+if binding.get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake"):
+    COPY_STREAM_BYTES = 1 << 62  # These stream at two thirds of the speed of prefetched stores.
 NO_INDEX = np.empty(0, INT32)
 
 _COPY_PIECE = 1 << 16
 
 
 @inline
-def _copy_row(
-    out: HostArray, row: int, source: HostArray, token: int, stream: bool, ahead: int
+def copy_row(
+    out: HostArray,
+    rows: tuple[int, int],
+    source: HostArray,
+    tokens: tuple[int, int],
+    stream: bool,
 ) -> None:
-    """``out[row] = source[token]``, while ``source[ahead]`` starts on its way to the cache."""
-    width = out.shape[1]
-    if not stream or width < 4 * LINE:
+    """``out[rows[0]] = source[tokens[0]]``, while the second pair is prefetched."""
+    (row, next_row), (token, next_token), width = rows, tokens, out.shape[1]
+    if width < 4 * LINE:
         copy_bytes(out, row, 0, source, token, width)
         return
     head = -(np.int64(out.ctypes.data) + row * width) & (LINE - 1)
@@ -34,10 +41,38 @@ def _copy_row(
     if head:
         copy_bytes(out, row, 0, source, token, head)
     for column in range(head, tail, LINE):
-        prefetch(source, ahead, column)
-        stream_line(out, row, column, source, token)
+        if next_token != token:
+            prefetch(source, next_token, column)
+        if not stream:
+            prefetch(out, next_row, column)
+        copy_line(out, row, column, source, token, stream)
     if tail < width:
         copy_bytes(out, row, tail, source, token, width - tail)
+
+
+@inline
+def scatter_tokens(
+    start: int,
+    stop: int,
+    source: HostArray,
+    rows: HostArray,
+    index: HostArray,
+    out: HostArray,
+    stream: bool,
+) -> None:
+    """A row is copied once the next is known."""
+    row = token = -1
+    for i in range(start, stop):
+        next_token = int(index[i]) if len(index) else i
+        for k in range(rows.shape[1] if 0 <= next_token < len(source) else 0):
+            next_row = int(rows[i, k])
+            if 0 <= next_row < len(out):
+                if row >= 0:
+                    copy_row(out, (row, next_row), source, (token, next_token), stream)
+                row, token = next_row, next_token
+    if row >= 0:
+        copy_row(out, (row, row), source, (token, token), stream)
+    finish_streaming()
 
 
 @kernel(writes=("out",))
@@ -50,14 +85,7 @@ def _scatter(
     out: HostArray,
     stream: bool,
 ) -> None:
-    for i in range(start, stop):
-        following = min(i + 1, stop - 1)
-        token, ahead = (index[i], index[following]) if len(index) else (i, following)
-        if 0 <= token < len(source):
-            for k in range(rows.shape[1]):
-                if 0 <= rows[i, k] < len(out):
-                    _copy_row(out, rows[i, k], source, token, stream, ahead)
-    finish_streaming()
+    scatter_tokens(start, stop, source, rows, index, out, stream)
 
 
 @kernel(writes=("out",))
@@ -84,7 +112,7 @@ def scatter_rows(
     for source, out in pairs:
         out = out.view(UINT8)
         nbytes = min(rows.size, len(out)) * out.shape[1]
-        stream = out.size >= SCATTER_STREAM_BYTES
+        stream = out.size >= COPY_STREAM_BYTES
         split(_scatter, len(rows), nbytes, source.view(UINT8), rows, index, out, stream)
         if labels is not None:
             clear_rows(labels, out)
@@ -96,7 +124,8 @@ def _gather(
 ) -> None:
     for row in range(start, stop):
         if 0 <= index[row] < len(source):
-            _copy_row(out, row, source, index[row], stream, index[min(row + 1, stop - 1)])
+            tokens = int(index[row]), int(index[min(row + 1, stop - 1)])
+            copy_row(out, (row, row + 1), source, tokens, stream)
         else:
             out[row] = 0
     finish_streaming()
@@ -106,7 +135,9 @@ def gather_rows(
     kernels: Kernels[HostArray], source: HostArray, index: HostArray, out: HostArray
 ) -> None:
     out = out.view(UINT8)
-    split(_gather, len(out), out.size, source.view(UINT8), index, out, out.size >= STREAM_BYTES)
+    split(
+        _gather, len(out), out.size, source.view(UINT8), index, out, out.size >= COPY_STREAM_BYTES
+    )
 
 
 @kernel(writes=("out",))
@@ -125,7 +156,7 @@ def _publish(
         for k in range(index.shape[1]):
             wanted |= first <= index[token, k] < last
         if wanted:
-            _copy_row(out, token, source, token, stream, token + 1)
+            copy_row(out, (token, token + 1), source, (token, token + 1), stream)
     finish_streaming()
 
 
@@ -137,7 +168,7 @@ def publish_rows(
     out: HostArray,
 ) -> None:
     out = out.view(UINT8)
-    stream = out.size >= STREAM_BYTES
+    stream = out.size >= COPY_STREAM_BYTES
     source = source.view(UINT8)
     split(_publish, len(out), out.size, source, index, wanted.start, wanted.stop, out, stream)
 

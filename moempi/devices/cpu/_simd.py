@@ -237,33 +237,39 @@ def copy_bytes(
     return types.void(out, types.intp, types.intp, source, types.intp, types.intp), generate
 
 
+def _prefetcher(locality: int) -> Callable[..., Any]:
+    def typer(typing: Any, array: Any, row: Any, column: Any) -> tuple[Any, Any]:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            pointer = builder.bitcast(_pointer(context, builder, array, args), cgutils.voidptr_t)
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [pointer, _I32(0), _I32(locality), _I32(1)])  # Read, as data.
+
+        return types.void(array, types.intp, types.intp), generate
+
+    return _operation(typer)
+
+
+prefetch = _prefetcher(2)
+"""Start loading the line of ``array[row, column]`` into L2. Harmless outside the array."""
+prefetch_near = _prefetcher(3)
+"""The same into L1, for a line that is needed soon."""
+
+
 @_operation
-def stream_line(
-    typing: Any, out: Any, row: Any, column: Any, source: Any, source_row: Any
+def copy_line(
+    typing: Any, out: Any, row: Any, column: Any, source: Any, source_row: Any, stream: Any
 ) -> tuple[Any, Any]:
-    """``copy_bytes`` for one aligned line of ``out``, bypassing the cache."""
+    """``copy_bytes`` for one aligned line of ``out``. With ``stream``, it bypasses the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         line = ir.VectorType(_I64, LINE // 8)
         to = _pointer(context, builder, out, args, _I64(LINE))
         start = _pointer(context, builder, source, (args[3], args[4], args[2]), _I64(LINE))
         value = builder.load(builder.bitcast(start, line.as_pointer()), align=1, typ=line)
-        _write(builder, value, to, cgutils.true_bit)
+        _write(builder, value, to, args[5])
 
-    return types.void(out, types.intp, types.intp, source, types.intp), generate
-
-
-@_operation
-def prefetch(typing: Any, array: Any, row: Any, column: Any) -> tuple[Any, Any]:
-    """Start loading the line of ``array[row, column]``. Harmless outside the array."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.bitcast(_pointer(context, builder, array, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [pointer, _I32(0), _I32(2), _I32(1)])  # Read, into L2, data.
-
-    return types.void(array, types.intp, types.intp), generate
+    return types.void(out, types.intp, types.intp, source, types.intp, types.boolean), generate
 
 
 @_operation

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from moempi.devices._fp8_format import BLOCK
 from moempi.devices.cpu._simd import (
     _I8,
     _I16,
@@ -52,21 +53,25 @@ def single(typing: Any, value: Any) -> tuple[Any, Any]:
 
 
 @_operation
-def largest_magnitude(typing: Any, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """The largest magnitude in four float32 vectors, or NaN if they hold one."""
+def largest_magnitude(typing: Any, array: Any, row: Any, column: Any) -> tuple[Any, Any]:
+    """The largest magnitude among ``BLOCK`` values, as float32, or NaN if they hold one."""
+    bits = array.dtype.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # As integers, magnitudes keep their order and NaN lies above infinity.
-        largest = _all(0)
-        for lanes in args:
-            size = builder.and_(_single_bits(builder, lanes), _all(0x7FFFFFFF))
-            largest = builder.select(builder.icmp_signed(">", size, largest), size, largest)
-        kind = ir.FunctionType(_I32, [largest.type])
-        name = f"llvm.vector.reduce.smax.v{LANES}i32"
-        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.bitcast(builder.call(reduce, [largest]), _FLOAT)
+        words = ir.VectorType(ir.IntType(bits), BLOCK)
+        pointer = _pointer(context, builder, array, args, _I64(BLOCK))
+        values = builder.load(builder.bitcast(pointer, words.as_pointer()), align=1, typ=words)
+        sizes = builder.and_(values, ir.Constant(words, [(1 << bits - 1) - 1] * BLOCK))
+        kind, name = ir.FunctionType(words.element, [words]), f"llvm.vector.reduce.umax.v{BLOCK}"
+        reduce = cgutils.get_or_insert_function(builder.module, kind, f"{name}i{bits}")
+        stored = context.get_value_type(array.dtype)
+        largest = builder.bitcast(builder.call(reduce, [sizes]), stored)
+        lanes = builder.insert_element(ir.Constant(_vector(stored), None), largest, _I32(0))
+        wide = _single_bits(builder, _widen(context, builder, lanes, array.dtype))
+        return builder.bitcast(builder.extract_element(wide, _I32(0)), _FLOAT)
 
-    return types.float32(a, b, c, d), generate
+    return types.float32(array, types.intp, types.intp), generate
 
 
 @_operation

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from moempi.devices.cpu._simd import Lanes, _all, _operation, _vector
+from moempi.devices.cpu._simd import _I32, LANES, Lanes, _all, _operation, _vector
 
 
 class _Mask(types.Type):  # type: ignore[misc]
@@ -91,6 +91,21 @@ def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> tuple[Any, Any
 
     lanes = chosen if isinstance(chosen, Lanes) else otherwise
     return lanes(mask, chosen, otherwise), generate
+
+
+@_operation
+def interleave(typing: Any, first: Any, second: Any) -> tuple[Any, Any]:
+    """The lanes of the two in turn, as a pair of values."""
+    pair = types.UniTuple(first, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        masks = (ir.Constant(_vector(_I32), order[it : it + LANES]) for it in (0, LANES))
+        return context.make_tuple(
+            builder, pair, [builder.shuffle_vector(*args, it) for it in masks]
+        )
+
+    return pair(first, first), generate
 
 
 @_operation

@@ -5,6 +5,7 @@ the slots in order, which is all that a stable sort needs.
 """
 
 import numpy as np
+from numpy import uintp
 
 from moempi.devices._dtypes import INT32, INT64, HostArray, signed
 from moempi.devices._kernels import NO_FAULT, Kernels, Ranking, Segments
@@ -25,15 +26,21 @@ def as_int64(ids: HostArray) -> HostArray:
     return wide
 
 
+def as_usual(ids: HostArray) -> HostArray:
+    """The same for kernels that also have a variant for int32, as the gate gives."""
+    return ids if ids.dtype is INT32 else as_int64(ids)
+
+
 @kernel(writes=("position", "tally"))
 def _rank(keys: HostArray, position: HostArray, tally: HostArray) -> None:
     num_keys = len(tally) - 1
     tally[:] = 0
     fault = NO_FAULT
-    for i, key in enumerate(keys):
+    for i in range(len(keys)):
+        key = np.int64(keys[i])
         if 0 <= key < num_keys:
-            position[i] = tally[key]
-            tally[key] += 1
+            position[i] = count = tally[uintp(key)]
+            tally[uintp(key)] = count + 1
         else:
             position[i] = -1
             if key != -1 and fault == NO_FAULT:
@@ -45,7 +52,8 @@ def rank_slots(kernels: Kernels[HostArray], keys: HostArray, num_keys: int) -> R
     ranking = Ranking(
         kernels.arrays.empty(keys.shape, INT32), kernels.arrays.result((num_keys + 1,), INT64)
     )
-    _rank(as_int64(keys), *ranking)
+    keys = as_usual(keys)
+    _rank[keys.itemsize](keys, *ranking)
     return ranking
 
 
@@ -63,22 +71,47 @@ def keep_slots(
     return out
 
 
-@kernel(writes=("out",))
-def _list(ids: HostArray, position: HostArray, starts: HostArray, out: HostArray) -> None:
-    out[:] = -1
-    for i, key in enumerate(ids):
-        if 0 <= key < len(starts) and position[i] >= 0:
-            place = starts[key] + position[i]
-            if 0 <= place < len(out):
-                out[place] = i
+@kernel(writes=("out",), unchecked=True)
+def _prune(ids: HostArray, quota: HostArray, out: HostArray) -> bool:
+    left = quota.copy()
+    for i in range(len(ids)):
+        key = uintp(np.int64(ids[i]))
+        if key < uintp(len(left)):
+            left[key] = room = left[key] - 1
+            out[i] = ids[i] | room >> 63
+        elif ids[i] == -1:
+            out[i] = -1
+        else:
+            return False
+    return True
 
 
-def list_slots(
-    kernels: Kernels[HostArray], ids: HostArray, position: HostArray, starts: HostArray, size: int
-) -> HostArray:
-    out = kernels.arrays.result((size,), INT64)
-    _list(as_int64(ids), position, starts, out)
-    return out
+def prune_slots(kernels: Kernels[HostArray], ids: HostArray, quota: HostArray) -> HostArray | None:
+    out = kernels.arrays.result(ids.shape, signed(ids.dtype))
+    ids = as_usual(ids)
+    return out if _prune[ids.itemsize, out.itemsize](ids, quota, out) else None
+
+
+@kernel(writes=("out",), unchecked=True)
+def _list(ids: HostArray, ends: HostArray, out: HostArray) -> bool:
+    places = np.zeros(len(ends), np.int64)
+    places[1:] = ends[:-1]
+    for i in range(len(ids)):
+        key = uintp(np.int64(ids[i]))
+        if key < uintp(len(places)):
+            place = uintp(places[key])
+            if place >= uintp(len(out)):
+                return False
+            places[key], out[place] = place + uintp(1), i
+        elif ids[i] != -1:
+            return False
+    return bool((places == ends).all())
+
+
+def list_slots(kernels: Kernels[HostArray], ids: HostArray, ends: HostArray) -> HostArray | None:
+    size = ends.item(-1) if len(ends) else 0
+    out, ids = kernels.arrays.result((min(size, len(ids)),), INT64), as_usual(ids)
+    return out if _list[ids.itemsize](ids, ends, out) else None
 
 
 @kernel(writes=("left", "out"))

@@ -21,6 +21,7 @@ from typing import Any
 
 BYTES_PER_THREAD = 1 << 20
 """The least memory traffic that is worth waking a thread for."""
+SPLIT_BYTES = 2 * BYTES_PER_THREAD
 _PIECES_PER_THREAD = 8
 
 _LOCAL_SIZE_VARIABLES = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from moempi.devices._buffer import Shape
 from moempi.devices._dtypes import INT32, UINT8, DType, HostArray
-from moempi.devices._fixed import FixedKernels, FixedLayout, FixedMaps
+from moempi.devices._fixed import FixedKernels, FixedLayout, FixedMaps, Inbox
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._launch import BLOCK, blocks_for, declare, float_words, id_code
@@ -60,14 +60,24 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
         parts = (_Part(offset, *form) for offset, form in zip(offsets, forms, strict=True))
         self._weights, self._back_weights, self._rows, self._back, self._labels, self._runs = parts
 
-    def post(self, routing: DeviceArray, tag: int, ids: DeviceArray, weights: DeviceArray) -> None:
-        layout, (num_tokens, topk) = self._layout, ids.shape
+    def post(
+        self,
+        inbox: Inbox[DeviceArray],
+        tag: int,
+        sources: Sequence[DeviceArray],
+        ids: DeviceArray,
+        weights: DeviceArray,
+    ) -> bool:
+        layout, routing, (num_tokens, topk) = self._layout, inbox.routing, ids.shape
+        for source, posted in zip(sources, inbox.sources, strict=False):
+            self._gpu.arrays.copy(source, posted[layout.rank * layout.max_tokens :][:num_tokens])
         post = routing.address + 4 * layout.rank * self._routing_words
         arguments = (
             *(ids, id_code(ids.dtype), num_tokens, topk, len(layout.owner), weights, self._words),
             *(layout.max_tokens * topk, tag, post, self._status, self._heartbeat),
         )
         self._gpu.launch(_POST, blocks_for(max(1, num_tokens * topk)), BLOCK, *arguments)
+        return False
 
     def check_tags(self, routing: DeviceArray, tag: int) -> None:
         arguments = (routing, self._routing_words, len(routing), tag, self._status, self._heartbeat)
@@ -99,10 +109,10 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
             *(ids, ids.dtype.itemsize, len(ids)),
         )
         gpu.launch(_MAP, blocks_for(max(size, layout.num_rows * padded)), BLOCK, *arguments)
-        return FixedMaps(words, layout.num_rows, tokens, 0, layout.returning_rows)
+        return words, layout.num_rows, tokens, 0, layout.returning_rows
 
     def runs(self, maps: FixedMaps[DeviceArray]) -> DeviceArray:
-        return self._runs.of(maps.words)
+        return self._runs.of(maps[0])
 
     def expand(
         self,
@@ -110,24 +120,24 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
         sources: Sequence[DeviceArray],
         outs: Sequence[DeviceArray],
     ) -> None:
-        labels = self._labels.of(maps.words) if self._layout.alignment > 1 else None
+        labels = self._labels.of(maps[0]) if self._layout.alignment > 1 else None
         pairs = list(zip(sources, outs, strict=True))
-        self._gpu.scatter_rows(pairs, self._rows.of(maps.words), None, labels)
+        self._gpu.scatter_rows(pairs, self._rows.of(maps[0]), None, labels)
 
     def reduce(
         self, maps: FixedMaps[DeviceArray], y: DeviceArray, weighted: bool, returning: DeviceArray
     ) -> None:
-        rows, out = self._rows.of(maps.words), returning[: maps.returning_rows // 2]
+        rows, out = self._rows.of(maps[0]), returning[: len(returning) // 2]
         if self._layout.by_slot:
             self._gpu.gather_rows(y, rows.reshape((-1,)), out)
         else:
-            self._gpu.reduce_rows(y, rows, self._weights.of(maps.words) if weighted else None, out)
+            self._gpu.reduce_rows(y, rows, self._weights.of(maps[0]) if weighted else None, out)
 
     def add_up(
         self, maps: FixedMaps[DeviceArray], returning: DeviceArray, weighted: bool, out: DeviceArray
     ) -> None:
-        weights = self._back_weights.of(maps.words) if weighted and self._layout.by_slot else None
-        self._gpu.reduce_rows(returning, self._back.of(maps.words)[: len(out)], weights, out)
+        weights = self._back_weights.of(maps[0]) if weighted and self._layout.by_slot else None
+        self._gpu.reduce_rows(returning, self._back.of(maps[0])[: len(out)], weights, out)
 
 
 def fixed(

@@ -1,7 +1,9 @@
 """Launch the kernels that list and prune slots."""
 
-from moempi.devices._dtypes import INT32, INT64, signed
-from moempi.devices._kernels import Segments
+import numpy as np
+
+from moempi.devices._dtypes import INT32, INT64, HostArray, signed
+from moempi.devices._kernels import NO_FAULT, Segments
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._launch import BLOCK, blocks_for, declare, float_words, id_code
@@ -25,14 +27,22 @@ def keep_slots(
     return out
 
 
-def list_slots(
-    gpu: KernelBase, ids: DeviceArray, position: DeviceArray, starts: DeviceArray, size: int
-) -> DeviceArray:
-    out = gpu.arrays.result((size,), INT64)
-    if size:
-        gpu.arrays.fill(out, -1)
-        arguments = (ids, id_code(ids.dtype), ids.size, position, starts, starts.size, out, size)
-        gpu.launch(_LIST_SLOTS, blocks_for(ids.size), BLOCK, *arguments)
+def prune_slots(gpu: KernelBase, ids: DeviceArray, quota: HostArray) -> DeviceArray | None:
+    position, tally = gpu.rank_slots(ids, len(quota))
+    if gpu.arrays.download(tally[len(quota) :])[0] != NO_FAULT:
+        return None
+    return keep_slots(gpu, ids, position, gpu.arrays.upload(quota))
+
+
+def list_slots(gpu: KernelBase, ids: DeviceArray, ends: HostArray) -> DeviceArray | None:
+    position, tally = gpu.rank_slots(ids, len(ends))
+    counts = gpu.arrays.download(tally)
+    if counts[-1] != NO_FAULT or not np.array_equal(ends, counts[:-1].cumsum()):
+        return None
+    out = gpu.arrays.result((int(counts[:-1].sum()),), INT64)
+    starts = gpu.arrays.upload(ends - counts[:-1])
+    arguments = (ids, id_code(ids.dtype), ids.size, position, starts, starts.size, out, out.size)
+    gpu.launch(_LIST_SLOTS, blocks_for(ids.size), BLOCK, *arguments)
     return out
 
 
