@@ -10,8 +10,10 @@
 #   interleaved:N  two simulated nodes joined by TCP on loopback: {0, 2, ...} and {1, 3, ...}
 #   blocks:N       the same, with consecutive ranks on a node
 #   properties:N   the layer's property tests, unless the arguments name other files
+#   aarch64        the CPU kernels' tests on an emulated ARM processor, likewise; needs Debian
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
+source "$root/scripts/aarch64.sh"
 
 matrix=1,4
 stages=
@@ -22,7 +24,7 @@ while (($#)); do
     --on) stages=${2:?--on needs a list of stages}; shift ;;
     --on=*) stages=${1#--on=} ;;
     --long)
-        matrix=1,2,3,4,properties:8,properties:16,openmpi:1,openmpi:4,interleaved:5,blocks:4
+        matrix=1,2,3,4,properties:8,properties:16,openmpi:1,openmpi:4,interleaved:5,blocks:4,aarch64
         arguments+=("$1")
         ;;
     *) arguments+=("$1") ;;
@@ -31,7 +33,7 @@ while (($#)); do
 done
 IFS=, read -ra stages <<<"${stages:-$matrix}"
 for stage in "${stages[@]}"; do
-    [[ $stage =~ ^((openmpi|interleaved|blocks|properties):)?[1-9][0-9]*$ ]] ||
+    [[ $stage =~ ^((openmpi|interleaved|blocks|properties):)?[1-9][0-9]*$ || $stage == aarch64 ]] ||
         die "there is no stage '$stage'; the top of $0 lists them"
 done
 
@@ -51,6 +53,15 @@ run_stage() (
         if [[ $1 == blocks:* ]]; then export MPIR_CVAR_CLIQUES_BY_BLOCK=1; fi
         ;;
     properties:*) selection=(-o testpaths=tests/parallel/test_properties.py) ;;
+    aarch64)
+        enter_aarch64
+        ranks=1
+        # Emulation is too slow for the long tests.
+        for index in "${!arguments[@]}"; do
+            if [[ ${arguments[index]} == --long ]]; then unset 'arguments[index]'; fi
+        done
+        selection=(-o "testpaths=${aarch64_files[*]}" -m "not job and not gpu" -k "$aarch64_cases")
+        ;;
     esac
     command=(python -m pytest ${selection[@]+"${selection[@]}"} "${arguments[@]}")
     if ((ranks > 1)); then command=(mpiexec -n "$ranks" "${command[@]}"); fi
