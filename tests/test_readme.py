@@ -30,3 +30,16 @@ def test_links_in_the_manual_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
                 ]
+
+
+@pytest.mark.job
+def test_the_decoding_example_runs():
+    page = (ROOT / "docs" / "decoding.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    check = """
+ids, weights = moempi.topk_gate(logits, k=2)
+np.testing.assert_allclose(out, x * (ids * weights).sum(1, keepdims=True), rtol=1e-5)
+print("right")
+"""
+    result = run_job(example + check, 2)
+    assert (result.returncode, result.stdout.count("right")) == (0, 2), describe(result)

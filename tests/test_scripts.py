@@ -93,7 +93,10 @@ def test_an_empty_stage_is_no_failure_unless_all_are(machine, alone, together, e
 
 
 def test_long_runs_the_whole_matrix(machine):
-    assert machine.run("test.sh", "--long").returncode == 0
+    machine.add("apt-get", "exit 100")  # The last stage cannot be set up, which is a failure.
+    result = machine.run("test.sh", "--long")
+    assert result.returncode == 1
+    assert [it.split()[0] for it in result.stderr.splitlines() if "FAILED" in it] == ["aarch64"]
     ranks = [int(call.split()[0]) for call in machine.calls("--long")]
     assert ranks == [1, 2, 3, 4, 8, 16, 1, 4, 5, 4]
     assert len(machine.calls("test_properties.py")) == len(machine.calls("cliques")) == 2

@@ -138,7 +138,7 @@ def test_the_check_sees_one_bad_row_of_the_lowest_weight(command, monkeypatch, s
         return y
 
     monkeypatch.setattr(_layer.Experts, "__call__", spoiled)
-    result = command(*SMALL, "--width", 1024, "--dtype", dtype)
+    result = command(*SMALL, "--width", 1024, "--dtype", dtype, "--transport", "mpi")
     assert result.status == 1
     assert "FAILED" in result.out
     assert "the check failed: wrong output for " in result.err

@@ -64,7 +64,7 @@ def test_ranges_nest_and_close_even_on_an_error(monkeypatch):
 
     ep = moempi.ExpertParallel(SIZE)
     monkeypatch.setattr(_trace, "_nvtx", lambda: [note])
-    batch = ep.dispatch(np.ones(4), np.zeros(1, int), np.ones(1))
+    batch = ep.dispatch(np.ones(4), np.zeros(1, int), np.ones(1), capacity=99)
     with pytest.raises(TypeError):
         ep.combine(None, batch.handle)
     assert not open_ranges

@@ -10,6 +10,7 @@ from moempi.comm.control import _channel
 from moempi.comm.transport import _shm, _staged, _window
 from moempi.devices._streams import Event
 from moempi.devices.cuda import _cupy
+from moempi.parallel import _small
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, make_group, node_ranks, on, pretend, several_ranks
 
@@ -190,6 +191,7 @@ def test_a_token_crosses_once_in_one_message_a_peer(backend, transport, experts,
 def test_windows_grow_and_too_little_shared_memory_falls_back(backend, monkeypatch, lack, messages):
     neighbours = set(node_ranks()) - {RANK}
     monkeypatch.setattr(_shm, "_SMALLEST", 4096)
+    monkeypatch.setattr(_small, "MOST_TOKENS", 0)
 
     def uses_windows(width):
         messages.clear()

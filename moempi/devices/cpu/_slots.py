@@ -94,18 +94,22 @@ def prune_slots(kernels: Kernels[HostArray], ids: HostArray, quota: HostArray) -
 
 @kernel(writes=("out",), unchecked=True)
 def _list(ids: HostArray, ends: HostArray, out: HostArray) -> bool:
-    places = np.zeros(len(ends), np.int64)
-    places[1:] = ends[:-1]
+    places = np.empty(len(ends), np.int64)
+    for key in range(len(ends)):
+        places[key] = ends[key - 1] if key else 0
     for i in range(len(ids)):
-        key = uintp(np.int64(ids[i]))
-        if key < uintp(len(places)):
-            place = uintp(places[key])
+        at = uintp(np.int64(ids[i]))
+        if at < uintp(len(places)):
+            place = uintp(places[at])
             if place >= uintp(len(out)):
                 return False
-            places[key], out[place] = place + uintp(1), i
+            places[at], out[place] = place + uintp(1), i
         elif ids[i] != -1:
             return False
-    return bool((places == ends).all())
+    wrong = 0
+    for key in range(len(ends)):
+        wrong += places[key] != ends[key]
+    return not wrong
 
 
 def list_slots(kernels: Kernels[HostArray], ids: HostArray, ends: HostArray) -> HostArray | None:
