@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from moempi.comm._trace import start_trace
-from moempi.comm.control._agreement import WINDOW_TOO_SMALL, Agreement, Rounds
+from moempi.comm.control._agreement import RESIZE_WINDOWS, Agreement, Rounds
 from moempi.comm.control._signature import Signature, operation_signature
 from moempi.comm.transport._interface import Block, Wait
 from moempi.comm.transport._shm import SharedMemory
@@ -97,13 +97,13 @@ class Collective(Agreement):
         shm = self.transports.shm if device.on_host else None
         exchange.allocate(shm is not None)
         if shm is not None and not shm.fits(exchange.window_bytes):
-            self.flags |= WINDOW_TOO_SMALL
+            self.flags |= RESIZE_WINDOWS
         if signature is None:
             self.phase("commit")
             self.commit()
         else:
             self.agree(device, None, signature, serial=serial, last=True)
-        if self.flags & WINDOW_TOO_SMALL:
+        if self.flags & RESIZE_WINDOWS:
             self.phase("resize windows")
             refused = shm is not None and not shm.resize()
             self.reopen()
@@ -112,6 +112,16 @@ class Collective(Agreement):
                 exchange.allocate(False)
             self.commit()
         self.shm = shm
+
+    def commit_without_windows(self) -> None:
+        """``commit`` a call on host arrays that needs none, which lets idle ones shrink."""
+        shm = self.transports.shm
+        if shm is not None and not shm.may_stay():
+            self.flags |= RESIZE_WINDOWS
+        self.commit()
+        if shm is not None and self.flags & RESIZE_WINDOWS:
+            self.phase("resize windows")
+            shm.resize()
 
     def transfer(self, sends: Sequence[Block], receives: Sequence[Block]) -> Wait:
         """Start moving blocks to and from other ranks. Call the result before using either."""

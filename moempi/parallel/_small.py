@@ -67,7 +67,7 @@ def dispatch(call: Collective, layer: Layer, given: DispatchArguments) -> Batch 
         kernels.expand(maps, inbox.sources, outs)
         routing = np.array(inbox.routing)
         call.phase("commit")
-        call.commit()
+        call.commit_without_windows()
     except Exception:
         layer.load[layer.experts.local_experts] -= runs[middle:]
         raise

@@ -10,6 +10,7 @@ from moempi.comm._work import Work
 from moempi.parallel._batch import Batch
 from moempi.parallel._combine import Combine
 from moempi.parallel._layer import ExpertParallel
+from moempi.parallel._plan import Handle
 from moempi.torch._dispatch import LinkedBatch
 from moempi.torch._ranks import (
     Flagged,
@@ -63,6 +64,8 @@ def _combine(started: bool, ep: ExpertParallel, y: Tensor, batch: Batch, weighte
 
     def prepare() -> Flagged:
         check_tensor("y", y)
+        if isinstance(batch, Handle):
+            raise TypeError("batch is a handle; pass the whole batch that dispatch returned")
         if not isinstance(batch, Batch):
             raise TypeError(f"batch is of type {type(batch).__name__}; pass dispatch's result")
         return Flagged(Combine(ep._layer, y, batch.handle, weighted), mine, None)

@@ -186,6 +186,7 @@ def test_results_may_be_dropped_while_in_use_and_do_not_pile_up(backend, group):
         copy = moempi.quantize_fp8(batch.x)
         del batch
         backend.get(copy.q)
+        work.wait()  # Or the count would depend on how far the progress thread has come.
         live.append(runtime.counters.live_bytes)
     model.check_batch(work.wait(), model.x)
     runtime.drain()

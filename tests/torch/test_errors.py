@@ -66,7 +66,7 @@ def test_a_gradient_that_cannot_be_computed_is_not_dropped(change, message, ep, 
     ("spoil", "error", "message"),
     [
         (lambda batch: (None, batch), TypeError, "y is of type NoneType"),
-        (lambda batch: (batch.x, batch.handle), TypeError, "batch is of type Handle"),
+        (lambda batch: (batch.x, batch.handle), TypeError, "batch is a handle"),
         (lambda batch: (torch.ones(99, 4), batch), ValueError, "y has shape"),
     ],
 )

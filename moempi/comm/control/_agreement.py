@@ -22,7 +22,7 @@ from moempi.comm.control._mailbox import Mailbox
 from moempi.comm.control._signature import Signature
 from moempi.devices._dtypes import INT64, HostArray
 
-FAILED, WINDOW_TOO_SMALL = 1, 2
+FAILED, RESIZE_WINDOWS = 1, 2
 MOST_NUMBERS = 256
 """Headers grow to carry this many, which MPI libraries still send eagerly."""
 

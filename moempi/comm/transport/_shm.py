@@ -88,6 +88,11 @@ class SharedMemory:
             self._peak = self._uses = 0
         return self._target == size
 
+    def may_stay(self) -> bool:
+        """``fits``, for a call that does not use the window."""
+        self._target = len(self.rows.parts.get(self._channel.rank, ()))
+        return self._target <= _KEPT or self.fits(0)
+
     def resize(self) -> bool:
         """Give each rank the part that it last wanted; or say that this call must use messages."""
         sizes = self.rows.gather(self._target)
