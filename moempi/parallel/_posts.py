@@ -161,8 +161,8 @@ class Posts:
         """Post a batch, and get the other ranks'."""
         inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
         self.kernels.post(inbox, (signature.digest + serial) & _TAG_BITS, sources, ids, weights)
-        call.phase("transfer")
         if self._slab is not None:
+            call.phase("agree")
             call.meet(signature, serial)
         else:
             rank, peers, sends, receives = self.layout.rank, call.channel.peers, [], []
@@ -199,8 +199,8 @@ class Posts:
         """Send the sums of ``y`` back, and add up in ``[T, H]`` those that come."""
         call.phase("reduce")
         self.kernels.reduce(maps, y, weighted, returning)
-        call.phase("transfer")
         if self._slab is not None:
+            call.phase("agree")
             call.meet(signature, serial)
         else:
             self._send_back(call, returning, signature, serial)
@@ -237,6 +237,7 @@ class Posts:
         signature: Signature,
         serial: int,
     ) -> None:
+        call.phase("transfer")
         call.channel.begun += 1
         call.transports.start(self.device, sends, receives)()
         self.kernels.check_tags(self._inboxes[0].routing, (signature.digest + serial) & _TAG_BITS)
