@@ -18,6 +18,7 @@ from moempi.devices._dtypes import BFLOAT16, FLOAT16, HostArray
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _CARRIERS = {BFLOAT16: np.dtype(np.uint16), FLOAT16: np.dtype(np.int16)}
 
 
@@ -80,7 +81,9 @@ def inline(function: Callable[P, T]) -> Callable[P, T]:
     """Make a function callable from kernels."""
     import numba
 
-    return cast(Callable[P, T], numba.njit(forceinline=True, error_model="numpy")(function))
+    # Python never calls it, and the wrappers for that take long to compile.
+    options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}
+    return cast(Callable[P, T], numba.njit(**options)(function))
 
 
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
@@ -91,7 +94,7 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callab
     # variant makes all racing writers write the same thing.
     private = types.FunctionType(function.__code__, function.__globals__, function.__name__)
     private.__qualname__ += f"_{zlib.crc32(repr(signature).encode(), _build_stamp()):08x}"
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, **_OPTIONS}
     try:
         compiled = numba.njit([signature], cache=True, **options)(private)
     except Exception:  # No writable cache, or a damaged one. A compile error just recurs below.
