@@ -66,6 +66,7 @@ class Fixed:
     ) -> list[Array]:
         """Agree and allocate. Returns a dispatch's arguments for one idle token, and a ``y``."""
         layer, state, experts = self._layer, self._state, self._layer.experts
+        like = like.detach() if getattr(like, "requires_grad", False) else like
         self._device = device = device_of(like=like)
         arrays, (shape, self._dtype) = device.arrays, inspect_summable(device, "like", like)
         if not shape:
@@ -307,5 +308,7 @@ class Fixed:
 
 def _wrong_handle(handle: object) -> Exception:
     if isinstance(handle, Handle):
-        return ValueError("the handle is from another layer's dispatch; pass it to that layer")
+        return ValueError(
+            "the handle is from ep.dispatch or another fixed; pass it to that combine"
+        )
     return TypeError(f"handle is of type {type(handle).__name__}; pass batch.handle")

@@ -64,7 +64,7 @@ def lay_out(
         columns=min(topk, experts.experts_by_rank.shape[1]),
         alignment=alignment,
         num_rows=padded // alignment * alignment if max_rows is None else max_rows,
-        row_limit=MAX_ROWS if max_rows is None else max_rows,
+        row_limit=MAX_ROWS if max_rows is None else max_rows // alignment * alignment,
         by_slot=by_slot,
         shared=True,
     )
@@ -264,6 +264,7 @@ class Posts:
                 f"topk_idx: token {repeated} named an expert twice, so the later slot was dropped; "
                 "a token's experts must differ"
             )
+        needed = -(-needed // layout.alignment) * layout.alignment
         return (
             f"its experts needed {needed} rows, but max_rows is {layout.num_rows}, so the slots "
             "past that were dropped; raise max_rows"

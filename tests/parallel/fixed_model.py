@@ -29,13 +29,16 @@ class FixedModel(Model):
     def inputs(self):
         return [self.put(a[self.mine]) for a in (self.x, self.ids, self.weights)]
 
+    def whole_blocks(self, rows):
+        return rows - rows % self.alignment
+
     def fitting(self):
         """The ids, less the slots whose rows would lie past ``max_rows`` on their expert's rank."""
         kept = self.ids.astype(np.int64 if self.ids.dtype.kind == "u" else self.ids.dtype)
         used = dict.fromkeys(self.owner, 0)
         for expert, rank in enumerate(self.owner if self.max_rows is not None else []):
             slots = np.argwhere(self.ids == expert)
-            for token, column in slots[max(0, self.max_rows - used[rank]) :]:
+            for token, column in slots[max(0, self.whole_blocks(self.max_rows) - used[rank]) :]:
                 kept[token, column] = -1
             used[rank] += -(-len(slots) // self.alignment) * self.alignment
         return kept
@@ -47,7 +50,7 @@ class FixedModel(Model):
 
     def check_batch(self, batch, x, scale=None):
         get, wanted = self.backend.get, self.rows_of(x)
-        offsets = np.minimum(wanted.offsets, len(batch.x))
+        offsets = np.minimum(wanted.offsets, self.whole_blocks(len(batch.x)))
         rows = slice(offsets[-1])
         worst = len(self.tokens) * self.max_tokens * min(self.ids.shape[1], len(self.local))
         if self.max_rows is None:

@@ -197,7 +197,7 @@ def test_handles_stay_with_their_own_kind_of_call(backend, group):
     for call in model.ep.combine, model.ep.dispatch_backward:
         with pytest.raises(ValueError, match=r"the handle is from ep\.fixed"):
             call(batch.x, batch.handle)
-    with pytest.raises(ValueError, match="the handle is from another layer's dispatch"):
+    with pytest.raises(ValueError, match=r"the handle is from ep\.dispatch or another"):
         model.fixed.combine(batch.x, usual.handle)
 
 

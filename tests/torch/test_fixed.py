@@ -39,7 +39,7 @@ def test_gradients_and_other_kinds_of_array_are_refused(device, group):
     x, logits = inputs(0, device)
     routes, fixed = (
         moempi.topk_gate(logits, K),
-        moempi.ExpertParallel(E, group).fixed(x.float(), K, T),
+        moempi.ExpertParallel(E, group).fixed(nn.Parameter(x.float()), K, T),
     )
     with pytest.raises(TypeError, match="x needs gradients"):
         fixed.dispatch(x.float().requires_grad_(), *routes)
