@@ -75,7 +75,7 @@ def test_alone_and_without_torch_only_numpy_is_left():
     rows = rows_of(compare(None, before="sys.modules['torch'] = None"))
     assert list(rows) == entries(LOCAL)
     for (_, peer), row in rows.items():
-        if peer in ("moempi", "NumPy indexing", "copy"):
+        if peer in ("moempi", "NumPy indexing", "NumPy argsort", "copy"):
             assert row["seconds"] > 0
         else:
             assert row["not_run"].startswith("torch cannot be imported")

@@ -68,9 +68,10 @@ for kernel in _scatter._scatter[None], _reduce._reduce[x.dtype]:
     assert not any(fused in reduce for fused in ("vfmadd", "fmla"))
 
 
-def test_eight_ranks_start_on_an_empty_cache_which_the_next_run_uses(tmp_path):
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.long)])
+def test_ranks_start_on_an_empty_cache_which_the_next_run_uses(tmp_path, ranks):
     settings = {"NUMBA_CACHE_DIR": tmp_path}
-    result = run_job(PERMUTE, 8, env=settings, timeout=600)
+    result = run_job(PERMUTE, ranks, env=settings, timeout=600)
     assert result.returncode == 0, describe(result)
     assert run_job(PERMUTE + REPORT_CACHE, None, env=settings).stdout == "hits 1\n"
     for file in tmp_path.rglob("*_scatter*.nbc"):

@@ -18,7 +18,10 @@ VARIANTS = all_variants()
 FUSED = re.compile(r"\b(?:fma|mad)\.\S*f(?:16|32|64)")
 SOURCE = "template <int N> __global__ void scale(float* x) { x[0] = x[1] * N + x[2]; }"
 
-each_arch = pytest.mark.parametrize("arch", [80, 90, 100])
+# The quick run compiles the main kernels for the other two in test_machine_code.py.
+each_arch = pytest.mark.parametrize(
+    "arch", [90, *(pytest.param(arch, marks=pytest.mark.long) for arch in (80, 100))]
+)
 
 
 def each_of(variants):

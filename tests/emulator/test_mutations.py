@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from moempi.devices import cuda
+from moempi.devices._dtypes import FLOAT64
+from moempi.devices._fixed import STATUS_WORDS, FixedLayout, Inbox
 from moempi.devices._kernels import GateOptions, RowLayout, Segments
 from tests.emulator.backend import Emulated
 from tests.emulator.core import DeviceFault
@@ -50,6 +52,16 @@ def workload(device):
     yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))
     yield device.kernels.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
+    owners = random.integers(0, 2, 600, np.int32)
+    local = int((owners == 0).sum())
+    fixed = FixedLayout(owners, 0, 2, 3, 40, FLOAT64, local, 3, 1, 240, 240, False, False)
+    kernels = device.kernels.fixed(
+        fixed, up(np.full(STATUS_WORDS, -1, "i4")), up(np.zeros(600, int)), None
+    )
+    routing, offsets = up(np.zeros((2, fixed.routing_words), "i4")), up(np.zeros(local + 1, "i4"))
+    kernels.post(Inbox(routing, []), 0, [], ids, weights)
+    kernels.map(routing, up(np.zeros(240)), offsets, up(np.zeros((40, 3), "i4")))
+    yield offsets
 
 
 def results(device):
