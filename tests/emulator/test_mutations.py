@@ -52,9 +52,9 @@ def workload(device):
     yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))
     yield device.kernels.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
-    owners = random.integers(0, 2, 600, np.int32)
-    local = int((owners == 0).sum())
-    fixed = FixedLayout(owners, 0, 2, 3, 40, FLOAT64, local, 3, 1, 240, 240, False, False)
+    local = 70  # So few that they all lie in the scan's last step.
+    owners = np.repeat(np.int32([0, 1]), [600 - local, local])
+    fixed = FixedLayout(owners, 1, 2, 3, 40, FLOAT64, local, 3, 1, 240, 240, False, False)
     kernels = device.kernels.fixed(
         fixed, up(np.full(STATUS_WORDS, -1, "i4")), up(np.zeros(600, int)), None
     )
