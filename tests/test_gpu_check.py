@@ -104,7 +104,7 @@ def check(machine, tmp_path, monkeypatch):
 def test_runs_every_step_in_order_of_value(check, tmp_path):
     status, records = check()
     assert status == 0
-    assert list(records)[:6] == ["compile", "main", "bench", "tests", "nccl", "over-nccl"]
+    assert list(records)[:6] == ["compile", "main", "bench", "tests", "nccl", "graphs"]
     others = {
         k: (v["verdict"], v["reason"]) for k, v in records.items() if v["verdict"] != "passed"
     }

@@ -86,7 +86,8 @@ class GroupState:
         it has no round in which to tell them.
         """
         lock = self._lock
-        with self._claim(operation) if lock.locked() or lock is _only_caller else lock:
+        in_doubt = lock.locked() or lock is _only_caller or not self.life.usable
+        with self._claim(operation) if in_doubt else lock:
             if self._progress is not None:
                 self._progress.drain()
             return self._execute(operation, body, arguments, agrees)

@@ -54,13 +54,12 @@ def layer(transport, timeout, emulated=False, tokens=64):
 def before_moving(action):
     '''Run an action after this rank's next last round, when the others count on its rows.'''
     from moempi.comm.control._agreement import Agreement
-    real = Agreement._end_round
-    def end_round(call, last):
-        real(call, last)
-        if last:
-            Agreement._end_round = real
-            action()
-    Agreement._end_round = end_round
+    real = Agreement.commit
+    def commit(call):
+        real(call)
+        Agreement.commit = real
+        action()
+    Agreement.commit = commit
 """
 
 ROUTES = [
