@@ -155,19 +155,23 @@ def test_a_group_is_bound_to_the_gpu_of_its_first_call(backend, monkeypatch):
 
 
 @on("emulated/mpi", "emulated/cuda-mpi", "emulated/nccl")
-def test_the_layer_waits_once_and_launches_few_kernels(backend, transport, group):
-    model = Model([40] * SIZE, alignment=4).join(backend, group)
-    model.dispatch()
-    own_waits = int(transport == "cuda-mpi" and SIZE > 1)
-    counters = backend.runtime.counters
-    counters.reset()
-    model.dispatch()
-    assert counters.waits == 1 + own_waits
-    assert counters.launches <= 8
-    counters.reset()
-    model.combine()
-    assert counters.waits == own_waits
-    assert counters.launches <= 4
+def test_the_layer_waits_once_and_launches_few_kernels(backend, transport, monkeypatch):
+    pretend(monkeypatch)
+    one_node = len(node_ranks()) == SIZE  # Or each rank is a node, so that none relays.
+    with make_group(transport, None if one_node else range(SIZE)) as group:
+        model = Model([40] * SIZE, alignment=4).join(backend, group)
+        model.dispatch()
+        own_waits = int(transport == "cuda-mpi" and SIZE > 1)
+        counters = backend.runtime.counters
+        counters.reset()
+        model.dispatch()
+        dispatch = counters.waits, counters.launches
+        counters.reset()
+        model.combine()
+        combine = counters.waits, counters.launches
+    assert (dispatch[0], combine[0]) == (1 + own_waits, own_waits)
+    assert dispatch[1] <= 8
+    assert combine[1] <= 4
 
 
 @on("cpu/mpi", "cpu/shm")

@@ -110,9 +110,10 @@ def test_a_fast_rank_overwrites_nothing_that_a_slow_one_has_yet_to_read(backend,
 @several_ranks
 @pytest.mark.parametrize("lack", ["free_bytes", "_populate"])
 def test_without_shared_memory_the_node_uses_messages(backend, transport, monkeypatch, lack):
+    node = node_ranks()
     if RANK == 0:
         monkeypatch.setattr(_window, lack, lambda *_: 0)
     with moempi.Group(transport=transport) as group:
         model = Model([3] * SIZE).join(backend, group)
         model.everything()
-        assert group.transport == "mpi" or 0 not in node_ranks() or len(node_ranks()) == 1
+        assert group.transport == "mpi" or 0 not in node or len(node) == 1
