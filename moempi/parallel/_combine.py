@@ -24,8 +24,7 @@ class Combine:
 
     def __init__(self, layer: Layer, y: Array, handle: Handle, weighted: bool) -> None:
         self.device = device = device_of(y=y)
-        self._layer, self._handle = layer, handle
-        self._plan = _inputs.plan_of(handle, layer, device)
+        self._layer, self._plan = layer, _inputs.plan_of(handle, layer, device)
         self._rows, self._dtype = _inputs.take_expert_rows(device, "y", y, self._plan)
         self._weighted = as_flag("weighted", weighted)
 
@@ -36,7 +35,7 @@ class Combine:
             out = _small.combine(call, device, plan, y, self._weighted, signature)
             if out is not None:
                 return device.arrays.give(out, self._dtype)
-            plan = _small.full_plan(self._handle, self._layer, device)
+            plan = _small.full_plan(plan, self._layer, device)
         _inputs.borrow(call, device, plan)
         total = start_sum(device, self._layer, plan, y, self._weighted)
         call.prepare(device, total, signature, plan.serial)

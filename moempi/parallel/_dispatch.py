@@ -17,7 +17,7 @@ from moempi.parallel._batch import Batch
 from moempi.parallel._counts import count_routes, make_plan
 from moempi.parallel._exchange import Metadata, Outbound
 from moempi.parallel._inputs import Layer
-from moempi.parallel._plan import Handle, Layout, Plan
+from moempi.parallel._plan import Handle, Plan
 from moempi.parallel._slots import upload_tables
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Dispatch:
             plan.made = device.streams.current(), device.streams.record()
         layer.state.dispatches += 1
         np.add(layer.load, wanted.sent, out=layer.load)
-        return _batch(arrays.give, plan, layout, outs, weights, offsets, ids)
+        return _batch(arrays.give, plan, outs, weights, offsets, ids)
 
     def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:
         batch.x, batch.weights, batch.topk_idx = map(lend, (batch.x, batch.weights, batch.topk_idx))
@@ -140,7 +140,7 @@ def redispatch(
             list(zip(arrays, outs, strict=True)), plan.rows[span], index, labels
         )
         labels = None
-    return _batch(device.arrays.give, handle, plan.layout, outs, weights, offsets, ids)
+    return _batch(device.arrays.give, plan, outs, weights, offsets, ids)
 
 
 def _results(
@@ -156,8 +156,7 @@ def _results(
 
 def _batch(
     give: Callable[[Buffer], Array],
-    handle: Handle,
-    layout: Layout,
+    plan: Plan,
     outs: list[Buffer],
     weights: Buffer,
     offsets: Buffer,
@@ -165,5 +164,5 @@ def _batch(
 ) -> Batch:
     # The caller gets copies, so that nothing done to a batch can change its handle.
     scale = give(outs[1]) if len(outs) > 1 else None
-    on_host = layout.counts.copy(), layout.offsets.copy()
-    return Batch(give(outs[0]), give(weights), scale, *on_host, give(offsets), give(ids), handle)
+    on_host = plan.layout.counts.copy(), plan.layout.offsets.copy()
+    return Batch(give(outs[0]), give(weights), scale, *on_host, give(offsets), give(ids), plan)

@@ -37,7 +37,6 @@ Rows: TypeAlias = Sequence[tuple[int, DType]]
 """The width and dtype of the tokens, and of their scales if there are any."""
 
 _ALIGNMENT = 128
-_TAG_BITS = 2**31 - 1
 
 
 def lay_out(
@@ -85,6 +84,10 @@ def _starts(forms: Sequence[Form]) -> list[int]:
     for shape, dtype in forms:
         starts.append(starts[-1] - -math.prod(shape) * dtype.itemsize // _ALIGNMENT * _ALIGNMENT)
     return starts
+
+
+def _tag(signature: Signature, serial: int) -> int:
+    return (signature.digest + serial) & 2**31 - 1
 
 
 def _block(index: int, rows: int) -> slice:
@@ -160,7 +163,8 @@ class Posts:
     ) -> Inbox[Buffer]:
         """Post a batch, and get the other ranks'."""
         inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
-        self.kernels.post(inbox, (signature.digest + serial) & _TAG_BITS, sources, ids, weights)
+        tag = _tag(signature, serial)
+        self.kernels.post(inbox, tag, sources, ids, weights)
         if self._slab is not None:
             call.phase("agree")
             call.meet(signature, serial)
@@ -170,7 +174,7 @@ class Posts:
                 rows = len(buffer) // self.layout.size
                 sends += [(peer, buffer[_block(rank, rows)]) for peer in peers]
                 receives += [(peer, buffer[_block(peer, rows)]) for peer in peers]
-            self._transfer(call, sends, receives, signature, serial)
+            self._transfer(call, sends, receives, tag)
         call.phase("expand")
         return inbox
 
@@ -203,7 +207,7 @@ class Posts:
             call.phase("agree")
             call.meet(signature, serial)
         else:
-            self._send_back(call, returning, signature, serial)
+            self._send_back(call, returning, _tag(signature, serial))
         call.phase("reduce")
         if self._node_maps is None:
             self.kernels.add_up(maps, returning, weighted, out)
@@ -213,12 +217,10 @@ class Posts:
             reduce_rows(returning, ranks[: len(sums)], None, sums)
             reduce_rows(sums, nodes[: len(out)], None, out)
 
-    def _send_back(
-        self, call: Collective, returning: Buffer, signature: Signature, serial: int
-    ) -> None:
+    def _send_back(self, call: Collective, returning: Buffer, tag: int) -> None:
         """Send each rank its block, after the header of a post with no tokens."""
         (rank, size), peers = (self.layout.rank, self.layout.size), call.channel.peers
-        inbox, tag = self._inboxes[0], (signature.digest + serial) & _TAG_BITS
+        inbox = self._inboxes[0]
         self.kernels.post(inbox, tag, [], *self.no_slots)
         words = inbox.routing.reshape((-1,))
         each, rows = self.layout.routing_words, self.layout.block_rows
@@ -227,20 +229,15 @@ class Posts:
         sends += [(peer, returning[_block(peer, rows)]) for peer in peers]
         receives = [(peer, headers[peer]) for peer in peers]
         receives += [(peer, returning[_block(size + peer, rows)]) for peer in peers]
-        self._transfer(call, sends, receives, signature, serial)
+        self._transfer(call, sends, receives, tag)
 
     def _transfer(
-        self,
-        call: Collective,
-        sends: list[Block],
-        receives: list[Block],
-        signature: Signature,
-        serial: int,
+        self, call: Collective, sends: list[Block], receives: list[Block], tag: int
     ) -> None:
         call.phase("transfer")
         call.channel.begun += 1
         call.transports.start(self.device, sends, receives)()
-        self.kernels.check_tags(self._inboxes[0].routing, (signature.digest + serial) & _TAG_BITS)
+        self.kernels.check_tags(self._inboxes[0].routing, tag)
 
     def take_fault(self) -> str | None:
         """What the kernels have noted since the last time, if anything. It waits for the device."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moempi.devices._dtypes import INT32, INT64, SUMMABLE, UINT8, HostArray, wide_float
+from moempi.devices._dtypes import INT32, INT64, UINT8, HostArray
 from moempi.devices._fixed import (
     HEADER_WORDS,
     OTHER_CALL,
@@ -25,12 +25,11 @@ from moempi.devices._fixed import (
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
 from moempi.devices.cpu._jit import inline, kernel
-from moempi.devices.cpu._reduce import _lines_up, _sum_rows, _valid_rows
+from moempi.devices.cpu._reduce import _NO_WEIGHTS, _lines_up, _sum_rows, _valid_rows
 from moempi.devices.cpu._simd import copy_bytes, finish_streaming
-from moempi.devices.cpu._slots import as_int64
+from moempi.devices.cpu._slots import as_usual
 from moempi.devices.cpu._threads import SPLIT_BYTES, split
 
-_WIDE = {dtype: np.empty(0, wide_float(dtype)) for dtype in SUMMABLE}
 _NO_ROWS = np.empty((0, 0), UINT8)
 
 
@@ -278,8 +277,7 @@ class CpuFixedKernels(FixedKernels[HostArray]):
         else:
             for source, rows in zip(sources, posted, strict=False):
                 self._copy(source, rows[self._first :][: len(source)])
-        if ids.dtype is not INT32:
-            ids = as_int64(ids)
+        ids = as_usual(ids)
         variant = _post[ids.itemsize, weights.itemsize]
         bad: bool = variant(routing, small, posted[0], tag, ids, weights, *self._posting)
         return bad
@@ -348,7 +346,7 @@ class CpuFixedKernels(FixedKernels[HostArray]):
             0,
             columns,
             weighted,
-            _WIDE[dtype],
+            _NO_WEIGHTS[dtype],
             returning,
             first,
             nbytes >= _scatter.STREAM_BYTES,
@@ -362,7 +360,7 @@ class CpuFixedKernels(FixedKernels[HostArray]):
         self, maps: FixedMaps[HostArray], returning: HostArray, weighted: bool, out: HostArray
     ) -> None:
         dtype, nbytes, weighted = out.dtype, out.nbytes, weighted and self._by_slot
-        entries, wide = self._entries, _WIDE[dtype]
+        entries, wide = self._entries, _NO_WEIGHTS[dtype]
         given = (
             returning,
             maps[0],
