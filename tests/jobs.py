@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -101,10 +102,22 @@ def describe(result):
     return f"{' '.join(result.args)}\n--- stdout\n{result.stdout}\n--- stderr\n{result.stderr}"
 
 
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _kill_tree(process):
     # Launchers give ranks their own process groups, so killing one group would miss them.
     parent = psutil.Process(process.pid)
-    for member in [*parent.children(recursive=True), parent]:
+    members = [*parent.children(recursive=True), parent]
+    for member in members:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
+    # A killed process ends when it is next scheduled. Only its own parent could wait for that.
+    deadline = time.monotonic() + 30
+    while any(is_running(member.pid) for member in members) and time.monotonic() < deadline:
+        time.sleep(0.01)

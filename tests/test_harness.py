@@ -4,10 +4,9 @@ import re
 import sys
 import textwrap
 
-import psutil
 import pytest
 
-from tests.jobs import ROOT, describe, run_job
+from tests.jobs import ROOT, describe, is_running, run_job
 
 pytestmark = pytest.mark.job
 
@@ -182,10 +181,3 @@ def test_a_job_that_overruns_is_killed_with_all_its_ranks(tmp_path):
     pids = [int(path.name) for path in tmp_path.iterdir()]
     assert len(pids) == 2
     assert not any(map(is_running, pids))
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
