@@ -1,6 +1,8 @@
 """Fixtures and settings for the whole suite."""
 
 import collections
+import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests import backends
 
 pytest_plugins = ["tests.harness.plugin"]
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 # Derandomised, so that every rank of a job draws the same examples in the same order.
 settings.register_profile(

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # What a launcher tells its ranks. A new job that inherited these would try to join the old one.
 LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "SLURM_")
+LAUNCHER_PREFIXES += ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_")
 
 # Open MPI 4 and 5 refuse root, and more ranks than cores, without these. MPICH ignores them.
 OPEN_MPI_SETTINGS = {

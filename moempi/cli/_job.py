@@ -1,7 +1,6 @@
 """What the commands need so that the ranks of a job speak once and fail together."""
 
 import contextlib
-import os
 import socket
 import sys
 import time
@@ -9,14 +8,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moempi.comm._group import Group, state_of
+from moempi.comm._launcher import MPI_RANK_VARIABLES, first_number, torch_world, under_torchrun
 from moempi.comm._library import load_mpi
 from moempi.comm.control._diagnosis import is_shared, name_ranks, shared
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
 
-_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 _LOCAL_RANK = (
+    "LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
     "PALS_LOCAL_RANKID",
@@ -34,14 +34,14 @@ class NoLibraryError(CommandError):
     """MPI cannot be loaded. That may be so on some nodes only, and they cannot ask each other."""
 
 
-def _number(variables: tuple[str, ...]) -> int | None:
-    values = (os.environ.get(name, "") for name in variables)
-    return next((int(value) for value in values if value.isdecimal()), None)
+def _launchers_rank() -> int | None:
+    rank = first_number(*MPI_RANK_VARIABLES, "SLURM_PROCID")
+    return torch_world()[0] if under_torchrun() or rank is None else rank
 
 
 def launched() -> bool:
     """Whether a launcher started this process. A batch script's own variables do not count."""
-    return _number((*_RANK[:-1], "SLURM_STEP_NUM_TASKS")) is not None
+    return first_number(*MPI_RANK_VARIABLES, "SLURM_STEP_NUM_TASKS") is not None
 
 
 def _world() -> tuple[int, int]:
@@ -57,13 +57,13 @@ def speaks(error: BaseException | None = None) -> bool:
     rank, size = _world()
     if size > 1:
         return rank == 0
-    first_on_node = isinstance(error, NoLibraryError) and _number(_LOCAL_RANK) == 0
-    return first_on_node or not _number(_RANK)
+    first_on_node = isinstance(error, NoLibraryError) and first_number(*_LOCAL_RANK) == 0
+    return first_on_node or not _launchers_rank()
 
 
 def linger() -> None:
     """Before failing with no MPI to wait on: launchers kill the speaker when another task fails."""
-    if _world()[1] == 1 and _number(_RANK):
+    if _world()[1] == 1 and _launchers_rank():
         time.sleep(_LINGER)
 
 

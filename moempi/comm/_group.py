@@ -10,7 +10,8 @@ import threading
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from moempi.comm._library import check_launcher, load_mpi
+from moempi.comm._library import check_launcher, check_torch_launcher, load_mpi
+from moempi.comm.control._lifecycle import Phase
 from moempi.devices._arguments import as_flag, as_int
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Group:
         abort_on_error: bool = True,
     ) -> None:
         parent = _intracommunicator(comm)
+        if parent == load_mpi().COMM_WORLD:
+            check_torch_launcher()
         from moempi.comm._state import GroupState
         from moempi.comm.control._abort import abort_on_uncaught_error
 
@@ -54,8 +57,8 @@ class Group:
         try:
             if as_flag("abort_on_error", abort_on_error):
                 abort_on_uncaught_error()
-            seconds = _timeout(timeout)
-            name = _transport(transport)
+            seconds = as_timeout(timeout)
+            name = as_transport(transport)
         except (TypeError, ValueError) as error:
             problem = error
         self._abort_on_error = abort_on_error
@@ -152,14 +155,19 @@ _lookup_lock = threading.Lock()
 
 def state_of(group: GroupLike) -> GroupState:
     """The state behind a ``group=`` argument. A communicator gets one group for its lifetime."""
-    global _default
     if isinstance(group, Group):
         return group._state
     if group is not None:
         return _group_of(_intracommunicator(group, "group"))._state
-    if _default is None:
+    return (_default if _default is not None and _default._state.life.usable else world())._state
+
+
+def world() -> Group:
+    """The group that ``group=None`` means."""
+    global _default
+    if _default is None or _default._state.life.phase is Phase.CLOSED:
         _default = _group_of(_intracommunicator(None))
-    return _default._state
+    return _default
 
 
 def _group_of(comm: MPI.Intracomm) -> Group:
@@ -167,7 +175,7 @@ def _group_of(comm: MPI.Intracomm) -> Group:
     # MPI would run these two's attribute callbacks in the middle of finalising.
     for name in ("COMM_WORLD", "COMM_SELF"):
         if comm == getattr(mpi, name):
-            if name not in _predefined:
+            if name not in _predefined or _predefined[name]._state.life.phase is Phase.CLOSED:
                 _predefined[name] = Group(comm)
             return _predefined[name]
     with _lookup_lock:
@@ -204,7 +212,7 @@ def _intracommunicator(comm: object, name: str = "comm") -> Any:
     return comm
 
 
-def _transport(transport: object) -> str:
+def as_transport(transport: object) -> str:
     name = "transport"
     if transport is None:
         name, transport = "MOEMPI_TRANSPORT", os.environ.get("MOEMPI_TRANSPORT") or "auto"
@@ -214,7 +222,7 @@ def _transport(transport: object) -> str:
     return transport
 
 
-def _timeout(timeout: object) -> float:
+def as_timeout(timeout: object) -> float:
     name = "timeout"
     if timeout is None:
         name, timeout = "MOEMPI_TIMEOUT", os.environ.get("MOEMPI_TIMEOUT") or DEFAULT_TIMEOUT

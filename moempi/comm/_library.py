@@ -1,15 +1,27 @@
-"""Load the MPI library, and find out what it is and how the job was launched."""
+"""Load the MPI library, and find out what it is and whether it has joined the job's processes."""
 
 import ctypes
 import functools
 import os
+import sys
 from types import ModuleType
 
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+from moempi.comm._launcher import MPI_SIZE_VARIABLES, first_number, torch_world, under_torchrun
+
+_ALONE = "To run alone on purpose, pass MPI.COMM_SELF as the group."
 
 
 def load_mpi() -> ModuleType:
     """``mpi4py.MPI``, which starts MPI when it is first imported."""
+    started = "mpi4py.MPI" in sys.modules
+    # In `srun torchrun`, these workers would all claim to be their agent, and MPI would crash.
+    if not started and under_torchrun() and (first_number("LOCAL_WORLD_SIZE") or 1) > 1:
+        raise _not_joined()
+    return import_mpi()
+
+
+def import_mpi() -> ModuleType:
+    """Likewise, whatever has started the process."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
@@ -33,17 +45,32 @@ def library_name() -> str:
 
 def check_launcher() -> None:
     """Refuse a job whose launcher started several tasks that MPI did not join up."""
+    check_torch_launcher()
     mpi = load_mpi()
-    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), "")
-    tasks = os.environ.get(variable, "")
-    if mpi.COMM_WORLD.size > 1 or not tasks.isdecimal() or int(tasks) <= 1:
+    variable = next((name for name in MPI_SIZE_VARIABLES if name in os.environ), "")
+    tasks = first_number(variable) or 1
+    if mpi.COMM_WORLD.size > 1 or tasks == 1:
         return
     flag = "--mpi=pmix" if mpi.get_vendor()[0] == "Open MPI" else "--mpi=pmi2"
     raise RuntimeError(
         f"the launcher started {tasks} tasks ({variable}={tasks}), but MPI sees a world of one, so "
         f"each task would work alone. The launcher does not match {library_name()}: use "
         f"`srun {flag}` (`srun --mpi=list` shows the choices), or that library's own mpiexec. "
-        "To run alone on purpose, pass MPI.COMM_SELF as the group."
+        f"{_ALONE}"
+    )
+
+
+def check_torch_launcher() -> None:
+    """Likewise, for the processes of ``torchrun`` or of ``torch.distributed``."""
+    if load_mpi().COMM_WORLD.size == 1 and torch_world()[1] > 1:
+        raise _not_joined()
+
+
+def _not_joined() -> RuntimeError:
+    return RuntimeError(
+        f"torchrun or the like started {torch_world()[1]} processes, but MPI does not know of the "
+        "others, so each would work alone. Call moempi.torch.init_process_group() first, before "
+        f"anything imports mpi4py.MPI, or start the job with mpiexec or srun. {_ALONE}"
     )
 
 

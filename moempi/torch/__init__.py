@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
 
 from moempi.torch._combine import combine, start_combine
 from moempi.torch._dispatch import dispatch, start_dispatch
+from moempi.torch._distributed import group_of, init_process_group
 from moempi.torch._gate import topk_gate
 from moempi.torch._gradients import average_gradients
 from moempi.torch._join import join
@@ -18,6 +19,8 @@ __all__ = [
     "average_gradients",
     "combine",
     "dispatch",
+    "group_of",
+    "init_process_group",
     "join",
     "start_combine",
     "start_dispatch",

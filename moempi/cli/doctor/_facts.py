@@ -20,8 +20,8 @@ from moempi.devices.cpu._threads import allowed_cores, thread_count
 from moempi.devices.cuda import _cupy
 
 SETTINGS: dict[str, Callable[[None], object]] = {
-    "MOEMPI_TRANSPORT": _group._transport,
-    "MOEMPI_TIMEOUT": _group._timeout,
+    "MOEMPI_TRANSPORT": _group.as_transport,
+    "MOEMPI_TIMEOUT": _group.as_timeout,
     "MOEMPI_NVTX": lambda _: None,
 }
 """Each variable, with what reads it and raises if its value is bad."""

@@ -1,0 +1,111 @@
+"""Start MPI as one world in processes that share only a key-value store, as under ``torchrun``.
+
+Rank 0 starts a PMI-1 server for the whole job, and the store tells the others where it is.
+"""
+
+import itertools
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import warnings
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from moempi.comm._library import import_mpi
+
+_LAUNCHERS_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
+_LONGEST_MAPPING = 900
+"""A line of PMI-1 has 1,024 bytes. With no mapping, MPICH compares the hosts' names."""
+
+
+def listen(hosts: Sequence[str]) -> tuple[socket.socket, str]:
+    """On rank 0: a socket on a free port, and the name by which the ranks' hosts reach it."""
+    if len(set(hosts)) == 1:
+        return socket.create_server(("127.0.0.1", 0), backlog=len(hosts)), "127.0.0.1"
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    listener = socket.create_server(("", 0), family=family, backlog=len(hosts), dualstack_ipv6=both)
+    return listener, os.environ.get("MASTER_ADDR") or hosts[0]
+
+
+def process_mapping(nodes: Sequence[object]) -> str:
+    """Each rank's node in PMI's form: blocks of (first node, nodes, ranks on each)."""
+    numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
+    blocks: list[list[int]] = []
+    for node, ranks in itertools.groupby(nodes):
+        number, count = numbers[node], len(list(ranks))
+        if blocks and (number, count) == (blocks[-1][0] + blocks[-1][1], blocks[-1][2]):
+            blocks[-1][1] += 1
+        else:
+            blocks.append([number, 1, count])
+    text = f"(vector,{','.join(f'({first},{many},{each})' for first, many, each in blocks)})"
+    return text if len(text) <= _LONGEST_MAPPING else ""
+
+
+def start_mpi(store: Any, rank: int, size: int, timeout: float) -> None:
+    """Collective. An MPI that does not speak PMI-1 starts as a world of one."""
+    keys = [f"moempi/node/{number}" for number in range(size)]
+    # Two agents on one host may be two containers, with no memory in common.
+    store.set(keys[rank], json.dumps([socket.gethostname(), os.environ.get("GROUP_RANK")]))
+    if rank == 0:
+        _wait(store, keys, timeout)
+        nodes = [tuple(json.loads(node)) for node in store.multi_get(keys)]
+        store.set("moempi/server", json.dumps(_start_server(nodes, timeout)))
+    _wait(store, ["moempi/server"], timeout)
+    host, port, secret = json.loads(store.get("moempi/server"))
+    with socket.create_connection((host, port), timeout) as connection:
+        connection.settimeout(None)
+        connection.sendall(f"{secret}\n".encode())
+        if _import_mpi_on(connection, rank, size).COMM_WORLD.size == 1:
+            return
+        connection.detach()
+    # All have read them by now, and a restarted job may get the same store.
+    store.delete_key(keys[rank])
+    if rank == 0:
+        store.delete_key("moempi/server")
+
+
+def _wait(store: Any, keys: list[str], timeout: float) -> None:
+    try:
+        store.wait(keys, timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise TimeoutError(
+            f"init_process_group: some ranks did not come within {timeout:g} s; call it on every "
+            "rank, before anything starts MPI, and raise MOEMPI_TIMEOUT if they are only slow"
+        ) from error
+
+
+def _start_server(nodes: Sequence[tuple[str, ...]], timeout: float) -> tuple[str, int, str]:
+    listener, host = listen([node[0] for node in nodes])
+    secret, fd = secrets.token_hex(), listener.fileno()
+    settings = {"size": len(nodes), "secret": secret, "mapping": process_mapping(nodes)}
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_pmi_server.py"))]
+    # It ends by itself, after this process. In a session of its own, it is spared a signal that
+    # the ranks may handle and outlive.
+    with listener, warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=[fd], start_new_session=True, text=True
+        )
+        if server.stdin is not None:
+            with server.stdin:
+                json.dump(settings | {"fd": fd, "timeout": timeout}, server.stdin)
+        del server
+        return host, listener.getsockname()[1], secret
+
+
+def _import_mpi_on(connection: socket.socket, rank: int, size: int) -> Any:
+    """Only MPI sees the variables: a child process that saw them would try to join the job."""
+    outer = {it: os.environ.pop(it) for it in [*os.environ] if it.startswith(_LAUNCHERS_PREFIXES)}
+    ours = {"PMI_FD": str(connection.fileno()), "PMI_RANK": str(rank), "PMI_SIZE": str(size)}
+    os.environ.update(ours)
+    try:
+        return import_mpi()
+    finally:
+        for name in ours:
+            del os.environ[name]
+        os.environ.update(outer)
