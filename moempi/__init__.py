@@ -1,6 +1,6 @@
 """Route Mixture-of-Experts tokens to experts across MPI ranks, and bring the results back.
 
-The names here and in ``moempi.torch`` are public. Everything else is private.
+The names here, in ``moempi.torch`` and in ``moempi.transformers`` are public. All else is private.
 """
 
 from moempi.comm._group import Group

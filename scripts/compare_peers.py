@@ -11,7 +11,7 @@ import contextlib
 import importlib.metadata
 import sys
 
-from peers import exchange, local, slots
+from peers import exchange, hugging_face, local, slots
 from peers.contest import Contest, Entrant, NotRunError
 from peers.tensors import Tensors
 
@@ -21,14 +21,20 @@ from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
 
-CONTESTS = {
+ONE_RANK = {
     "permute": local.permute,
     "unpermute": local.unpermute,
     "gate": local.gate,
     "assign_pos": slots.assign_pos,
     "prune": slots.prune,
-    "round_trip": exchange.round_trip,
 }
+SEVERAL_RANKS = {"round_trip": exchange.round_trip}
+ON_REQUEST = {
+    "hook": hugging_face.hook,
+    "hook_step": hugging_face.hook_step,
+    "model_step": hugging_face.model_step,
+}
+CONTESTS = ONE_RANK | SEVERAL_RANKS | ON_REQUEST
 COLUMNS: Columns = {
     "operation": ("name", str),
     "by": ("peer", str),
@@ -60,26 +66,28 @@ def hold(name: str, contest: Contest, problem: Problem, repeats: int) -> list[Ro
             row["not_run"] = absent[peer]
         else:
             row |= times[peer]._asdict()
-            row |= {f"over_{it}": row["seconds"] / times[it].seconds for it in ("moempi", "copy")}
+            bases = [it for it in ("moempi", "copy") if it in times]
+            row |= {f"over_{it}": row["seconds"] / times[it].seconds for it in bases}
         rows.append(row)
     return rows
 
 
 def versions() -> dict[str, str]:
     found = {}
-    for package in ("numpy", "torch", "megatron-core"):
+    for package in ("numpy", "torch", "transformers", "megatron-core"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
 
 
 def compare(rig: Rig, args: argparse.Namespace) -> None:
-    names = args.rows or [name for name in CONTESTS if rig.size > 1 or name != "round_trip"]
+    names = args.rows or [*ONE_RANK, *(SEVERAL_RANKS if rig.size > 1 else ())]
     with together(rig.group):
         sweep, rows = workloads(args), []
-    with Tensors(rig) as tensors, rig.progress(len(sweep) * len(names)) as bar:
+    tensors = Tensors(rig)
+    with rig.progress(len(sweep) * len(names)) as bar:
         for workload in sweep:
-            rig.check_memory(workload, copies=10 if "round_trip" in names else 5)
+            rig.check_memory(workload, copies=5 if ONE_RANK.keys() >= set(names) else 10)
             problem = Problem(rig, workload)
             for name in names:
                 bar.set_description(name)

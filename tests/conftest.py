@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import backends
 
-pytest_plugins = ["tests.harness.plugin"]
+pytest_plugins = ["tests.harness.plugin", "tests.slurm"]
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 

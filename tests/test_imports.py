@@ -9,7 +9,7 @@ import pytest
 from tests.jobs import ROOT, describe, run_job
 
 # From the top down. Parts on one level do not know each other.
-LEVELS = {"cli": 4, "torch": 3, "parallel": 2, "ops": 1, "comm": 1, "devices": 0}
+LEVELS = {"cli": 5, "transformers": 4, "torch": 3, "parallel": 2, "ops": 1, "comm": 1, "devices": 0}
 
 
 def imports(path):

@@ -28,7 +28,10 @@ LOCAL = {
     "assign_pos": ["NumPy argsort", "torch argsort"],
     "prune": ["NumPy argsort", "torch argsort"],
 }
-EXCHANGES = ["expert-wise MPI", "expert-wise MPI, kept buffers", "Megatron-Core + gloo"]
+ALL_TO_ALL = "transformers all_to_all"
+EXCHANGES = ["expert-wise MPI", "expert-wise MPI, kept buffers", ALL_TO_ALL, "Megatron-Core + gloo"]
+EVERY = LOCAL | {"round_trip": EXCHANGES}
+EVERY |= {name: [ALL_TO_ALL] for name in ("hook", "hook_step", "model_step")}
 
 
 def compare(ranks, *args, before=""):
@@ -60,9 +63,9 @@ def entries(contests):
     ],
 )
 def test_every_peer_agrees_with_the_reference_and_is_timed(ranks, flags):
-    require("torch", "megatron")
-    rows = rows_of(compare(ranks, *flags))
-    assert list(rows) == entries(LOCAL | {"round_trip": EXCHANGES})
+    require("torch", "megatron", "transformers")
+    rows = rows_of(compare(ranks, "--rows", ",".join(EVERY), *flags))
+    assert list(rows) == entries(EVERY)
     for (name, _), row in rows.items():
         assert "not_run" not in row
         for base in ("moempi", "copy"):

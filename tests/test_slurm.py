@@ -1,54 +1,15 @@
 """The batch scripts under a real SLURM, cut to one node and the CPU."""
 
 import json
-import os
 import re
-import shutil
-import sys
 
 import pytest
 
-from tests.backends import missing
-from tests.jobs import ROOT, describe, run_command
+from tests.slurm import batch_script
 
 pytestmark = pytest.mark.job
 
 SMALL_RUN = ["--device", "cpu", "--tokens", 64, "--width", 32, "--steps", 1]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def slurm():
-    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    for tool in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare"):
-        if not shutil.which(tool, path=path):
-            missing(f"a local SLURM needs {tool}")
-    if os.geteuid() or run_command(["unshare", "--net", "--pid", "--fork", "true"]).returncode:
-        missing("a local SLURM needs root and namespaces")
-
-
-@pytest.fixture
-def sbatch(tmp_path):
-    """Run a batch script on two ranks. Gives the job's exit status and output."""
-
-    def submit(script, *args, **env):
-        log = tmp_path / "job.out"
-        log.touch()
-        command = [ROOT / "scripts/local_slurm.sh", "sbatch", "--wait", f"--output={log}"]
-        size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]
-        # A site's own settings mean nothing to this cluster.
-        unset = {name: None for name in os.environ if name.startswith("SBATCH_")}
-        try:
-            result = run_command(
-                [*command, *size, script, *args],
-                env=unset | {"MOEMPI_VENV": sys.prefix, "MPI_PLUGIN": None} | env,
-                timeout=300,
-            )
-        finally:
-            print(log.read_text())
-        assert "Submitted batch job" in result.stdout, describe(result)
-        return result.returncode, log.read_text()
-
-    return submit
 
 
 @pytest.mark.parametrize("name", ["gpu_node", "gpu_nodes", "cpu_nodes"])
@@ -92,9 +53,7 @@ if MPI.COMM_WORLD.rank == 1:
     {ending}
 MPI.COMM_WORLD.barrier()
 """
-    script = tmp_path / "failing.sbatch"
-    lines = (ROOT / "slurm/cpu_nodes.sbatch").read_text().splitlines()
-    script.write_text("\n".join([*lines[:-1], 'launch python -c "$1"', "echo went on"]))
+    script = batch_script(tmp_path, 'launch python -c "$1"', "echo went on")
     status, output = sbatch(script, program)
     assert status != 0
     assert "size 2" in output

@@ -11,6 +11,7 @@ import numpy as np
 
 from moempi.comm.control._signature import Signature, as_text
 from moempi.devices._arguments import (
+    as_flag,
     as_int,
     as_rows,
     cached_check,
@@ -225,3 +226,14 @@ def take_output_gradient(device: Device, gradient: Array, y: Buffer, plan: Plan)
     if buffer.dtype != y.dtype:
         raise TypeError(f"grad_out has dtype {buffer.dtype}; pass y's dtype, which is {y.dtype}")
     return as_rows(buffer, len(plan.leading))
+
+
+def as_sum_flags(rank_invariant: object, node_sums: object) -> tuple[bool, bool]:
+    """The two options that say where results are summed."""
+    flags = as_flag("rank_invariant", rank_invariant), as_flag("node_sums", node_sums)
+    if all(flags):
+        raise ValueError(
+            "node_sums rounds a node's sum, so it cannot give rank_invariant's bits; pass one of "
+            "the two"
+        )
+    return flags

@@ -19,7 +19,7 @@ from moempi.parallel._combine import Combine
 from moempi.parallel._dispatch import Dispatch, redispatch
 from moempi.parallel._expert_map import ExpertMap, as_owners, describe_owners
 from moempi.parallel._fixed import Fixed
-from moempi.parallel._inputs import Layer
+from moempi.parallel._inputs import Layer, as_sum_flags
 from moempi.parallel._plan import Handle
 from moempi.parallel._small import SLAB_BYTES
 
@@ -62,13 +62,7 @@ class ExpertParallel:
         def make(call: Collective) -> Layer:
             experts = as_num_experts("num_experts", num_experts)
             multiple = as_int("alignment", alignment, 1)
-            invariant = as_flag("rank_invariant", rank_invariant)
-            by_node = as_flag("node_sums", node_sums)
-            if invariant and by_node:
-                raise ValueError(
-                    "node_sums rounds a node's sum, so it cannot give rank_invariant's bits; pass "
-                    "one of the two"
-                )
+            invariant, by_node = as_sum_flags(rank_invariant, node_sums)
             owner, nodes = as_owners(placement, experts, state.size), state.topology.nodes
             values = {
                 "number_of_experts": experts,

@@ -18,6 +18,7 @@ from moempi.comm._group import Group, as_timeout, state_of, world
 from moempi.comm._launcher import only_torch_knows_the_world, torch_world
 from moempi.comm._library import check_launcher, library_name, load_mpi
 from moempi.comm._subgroups import subgroup
+from moempi.devices.cpu._threads import thread_count
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -29,7 +30,8 @@ def init_process_group(backend: str | None = None) -> Group:
     """Make MPI and ``torch.distributed`` one world, with equal ranks, and select this rank's GPU.
 
     Every process calls it, under ``mpiexec``, ``srun`` or ``torchrun``, or alone. It starts
-    whichever of the two is not up yet, and sets the variables that ``torchrun`` would.
+    whichever of the two is not up yet, and sets the variables that ``torchrun`` would. Unless
+    ``OMP_NUM_THREADS`` is set, torch's threads are cut to this rank's share of the cores.
 
     Args:
         backend: That of ``torch.distributed``; by default gloo, with NCCL for CUDA tensors.
@@ -58,6 +60,8 @@ def init_process_group(backend: str | None = None) -> Group:
     variables = {"RANK": group.rank, "WORLD_SIZE": group.size}
     variables |= {"LOCAL_RANK": place, "LOCAL_WORLD_SIZE": len(local)}
     os.environ.update({key: str(value) for key, value in variables.items()})
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), thread_count()))
     if not was_up:
         store = _start_store(group, hosts) if store is None else store
         dist.init_process_group(name, store=store, rank=group.rank, world_size=group.size)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moempi.cli.bench._clock import Task
+from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._workload import Workload
 
 
@@ -24,6 +25,13 @@ class Contest(NamedTuple):
     """The bytes that the operation must read and write on this rank."""
     entrants: Mapping[str, Callable[[], Entrant]]
     """Each does its untimed set-up, or raises ``NotRunError``."""
+
+
+def experts_a_rank(problem: Problem) -> int:
+    each, spare = divmod(problem.workload.experts, problem.rig.size)
+    if spare:
+        raise NotRunError("it needs the same number of experts on every rank")
+    return each
 
 
 def rounding(workload: Workload) -> float:

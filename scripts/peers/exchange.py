@@ -9,7 +9,8 @@ from moempi.cli.bench import _layer
 from moempi.cli.bench._problem import Problem
 from moempi.comm._library import is_cuda_aware, load_mpi
 from moempi.devices._dtypes import HostArray
-from peers.contest import Contest, Entrant, NotRunError, rounding
+from peers import hugging_face
+from peers.contest import Contest, Entrant, NotRunError, experts_a_rank, rounding
 from peers.local import ours
 from peers.tensors import Tensors
 
@@ -31,18 +32,12 @@ def round_trip(problem: Problem, tensors: Tensors) -> Contest:
         "expert-wise MPI, kept buffers": lambda: entrant(
             ExpertWise(problem, tensors, reuse=True), weights
         ),
+        hugging_face.PEER: lambda: hugging_face.forward(problem, tensors, "all_to_all"),
         f"Megatron-Core + {'gloo' if problem.rig.on_host else 'NCCL'}": lambda: entrant(
             MegatronLayer(problem, tensors), np.ones_like(weights)
         ),
     }
     return Contest(2 * problem.traffic(len(problem.arriving)), entrants)
-
-
-def _experts_a_rank(problem: Problem) -> int:
-    each, spare = divmod(problem.workload.experts, problem.rig.size)
-    if spare:
-        raise NotRunError("it needs the same number of experts on every rank")
-    return each
 
 
 class ExpertWise:
@@ -52,7 +47,7 @@ class ExpertWise:
         if not problem.rig.on_host and not problem.rig.gather(is_cuda_aware()).all():
             raise NotRunError("it needs a CUDA-aware MPI")
         self._problem, self._tensors, self._torch = problem, tensors, tensors.torch
-        self._table_shape = problem.rig.size, _experts_a_rank(problem)
+        self._table_shape = problem.rig.size, experts_a_rank(problem)
         self._x, self._ids, weights = tensors.inputs(problem)
         self._weights = weights.to(self._x.dtype)
         self._mpi = load_mpi()
@@ -118,7 +113,7 @@ class MegatronLayer:
     """
 
     def __init__(self, problem: Problem, tensors: Tensors) -> None:
-        self._rig, self._each = problem.rig, _experts_a_rank(problem)
+        self._rig, self._each = problem.rig, experts_a_rank(problem)
         self._moe, self._dist = tensors.megatron, tensors.distributed
         self._x = tensors.inputs(problem)[0]
         self._mask, self._probs = tensors.dense_routing(problem)

@@ -1,18 +1,15 @@
-"""torch and Megatron-Core, loaded when a peer first needs them."""
+"""torch, transformers and Megatron-Core, loaded when a peer first needs them."""
 
 import contextlib
 import functools
 import importlib
 import os
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import moempi
 from moempi.cli.bench._problem import Problem
 from moempi.cli.bench._rig import Rig
 from moempi.devices._dtypes import BFLOAT16, HostArray
@@ -20,11 +17,10 @@ from moempi.devices.cpu._threads import thread_count
 from peers.contest import NotRunError
 
 
-class Tensors(contextlib.ExitStack):
+class Tensors:
     """Its properties are collective, and raise ``NotRunError`` on all ranks or on none."""
 
     def __init__(self, rig: Rig) -> None:
-        super().__init__()
         self._rig = rig
 
     @functools.cached_property
@@ -46,30 +42,34 @@ class Tensors(contextlib.ExitStack):
         return self._load("megatron.core.transformer.moe.moe_utils", "megatron-core")
 
     @functools.cached_property
+    def transformers(self) -> Any:
+        """transformers, with ``"moempi"`` registered for the run's transport."""
+        _ = self.distributed
+        self._load("moempi.transformers", "transformers").register(transport=self._rig.transport)
+        transformers = self._load("transformers", "transformers")
+        transformers.logging.disable_progress_bar()
+        return transformers
+
+    @functools.cached_property
     def distributed(self) -> Any:
-        """``torch.distributed`` on loopback: gloo for host tensors, NCCL for a GPU's."""
+        """``torch.distributed``: gloo for host tensors, NCCL for a GPU's."""
         rig, torch = self._rig, self.torch
-        if not rig.one_node:
-            raise NotRunError("it is kept on loopback, and the ranks span nodes")
-        if not rig.on_host and len(set(rig.gather(torch.cuda.current_device()))) < rig.size:
-            raise NotRunError("NCCL needs each rank to see all GPUs and to use its own")
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
-        folder = self.enter_context(tempfile.TemporaryDirectory()) if rig.rank == 0 else ""
-        name = moempi.all_gather(np.frombuffer(os.fsencode(folder), np.uint8), rig.group)
-        store = Path(os.fsdecode(name.tobytes()), "store")
-        torch.distributed.init_process_group(
-            "gloo" if rig.on_host else "nccl",
-            store=torch.distributed.FileStore(str(store), rig.size),
-            rank=rig.rank,
-            world_size=rig.size,
-        )
-        self.push(self._leave)
+        if not rig.on_host:
+            uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+            cards = rig.gather(list(uuid.encode()))
+            if len(np.unique(cards, axis=0)) < rig.size:
+                raise NotRunError("NCCL needs a GPU for each rank")
+        if rig.one_node:
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+        self._load("moempi.torch", "torch").init_process_group("gloo" if rig.on_host else "nccl")
         return torch.distributed
 
-    def _leave(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.torch.distributed.destroy_process_group()
-            self._rig.gather(0)  # Only then may the store's folder go.
+    @functools.cached_property
+    def mesh(self) -> Any:
+        """All ranks along ``"ep"``, and one along ``"tp"``."""
+        return self.distributed.device_mesh.init_device_mesh(
+            "cpu" if self._rig.on_host else "cuda", (self._rig.size, 1), mesh_dim_names=("ep", "tp")
+        )
 
     def _load(self, module: str, package: str) -> Any:
         loaded, reason = None, "it is missing on another rank"

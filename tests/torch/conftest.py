@@ -4,7 +4,9 @@ This folder has no ``__init__.py`` on purpose. A namespace package loses to a re
 on ``sys.path``, so it cannot stand in for torch even where ``tests/`` comes first.
 """
 
+import os
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -37,6 +39,18 @@ def device(request):
     if request.node.get_closest_marker("mpi"):
         torch.cuda.set_device(moempi.select_device())
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(scope="module")
+def torch_world():
+    """The world's group, with ``torch.distributed`` up for one module."""
+    import torch.distributed as dist
+
+    import moempi.torch
+
+    with mock.patch.dict(os.environ):
+        yield moempi.torch.init_process_group()
+        dist.destroy_process_group()
 
 
 @pytest.fixture

@@ -1,0 +1,73 @@
+"""Run a transformers experts module on rows that are already grouped by expert."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations import moe
+
+from moempi.parallel._batch import Batch
+
+_KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}
+_KNOWN_OPTIONS |= {"has_bias", "has_gate", "has_post_expert_norm"}
+"""Those of ``use_experts_implementation``. A new one may add a step that ``_grouped`` lacks."""
+
+
+class LocalExperts:
+    """The experts' own ``forward`` sorts, copies and weights its rows, and then undoes the sort.
+
+    Where it would do that round transformers' grouped matrix products, this calls those directly.
+    Any other ``forward``, such as a quantized model's, gets each row as a token with one expert.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._forward = module, module.forward
+        self._standard = _is_standard(module.forward)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        rows, offsets = batch.x, batch.device_offsets
+        if len(rows):
+            return self._run(rows, offsets)
+        # One row of zeros keeps the weights in the graph, or FSDP would skip their reduction here.
+        offsets = torch.arange(len(offsets), device=rows.device, dtype=offsets.dtype).clamp(max=1)
+        return self._run(rows.sum(0, keepdim=True, dtype=rows.dtype), offsets)[:0]
+
+    def _run(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        if self._standard and self._module.config._experts_implementation in ("auto", "grouped_mm"):
+            return self._grouped(rows, offsets)
+        ids = _expert_of_rows(rows, offsets)[:, None]
+        out: Tensor = self._forward(rows, ids, torch.ones_like(ids, dtype=rows.dtype))
+        return out
+
+    def _grouped(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        module = self._module
+        by_row = module.has_bias or module.has_post_expert_norm
+        ids = _expert_of_rows(rows, offsets) if by_row else None
+        ends = offsets[1:]
+
+        def project(x: Tensor, name: str) -> Tensor:
+            bias = getattr(module, f"{name}_bias")[ids] if module.has_bias else None
+            weight = getattr(module, name)
+            out: Tensor = moe._grouped_linear(x, weight, ends, bias, module.is_transposed)
+            return out
+
+        if module.has_gate:
+            hidden = module._apply_gate(project(rows, "gate_up_proj"))
+        else:
+            hidden = module.act_fn(project(rows, "up_proj"))
+        out = project(hidden, "down_proj")
+        return module._apply_post_expert_norm(out, ids) if module.has_post_expert_norm else out
+
+
+def _is_standard(forward: object) -> bool:
+    """Whether ``use_experts_implementation`` made this ``forward``, for unquantized weights."""
+    options = inspect.signature(moe.use_experts_implementation).parameters
+    if not (inspect.ismethod(forward) and options.keys() <= _KNOWN_OPTIONS):
+        return False
+    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return interface is moe.ALL_EXPERTS_FUNCTIONS
+
+
+def _expert_of_rows(rows: Tensor, offsets: Tensor) -> Tensor:
+    return torch.repeat_interleave(offsets.diff().long(), output_size=len(rows))

@@ -1,0 +1,108 @@
+"""transformers' ``EPImplementation`` on an ``ExpertParallel``."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
+
+from moempi.comm._group import as_transport, state_of
+from moempi.comm._subgroups import subgroup
+from moempi.devices._arguments import as_flag
+from moempi.parallel._inputs import as_sum_flags
+from moempi.parallel._layer import ExpertParallel
+from moempi.torch._combine import combine
+from moempi.torch._dispatch import dispatch
+from moempi.torch._distributed import ranks_of
+from moempi.torch._ranks import eager, errors_shared
+from moempi.transformers._experts import LocalExperts
+from moempi.transformers._tensor_parallel import gather_rows, split_rows
+
+
+class Options(NamedTuple):
+    rank_invariant: bool
+    node_sums: bool
+    fp8: bool
+    transport: str | None
+
+
+class MoempiEP(EPImplementation):  # type: ignore[misc]
+    """One for each experts module. Making it and calling it are collective over ``ep_mesh``."""
+
+    options: ClassVar[Options]
+
+    def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        group = subgroup(ranks_of(ep_mesh), self.options.transport)
+        self._state = state_of(group)
+        tp_ranks = ranks_of(tp_mesh)
+        self._tp = subgroup(tp_ranks, self.options.transport) if len(tp_ranks) > 1 else None
+        self._experts = LocalExperts(experts)
+        # transformers shards the experts in consecutive blocks, which is the default placement.
+        self._ep = ExpertParallel(
+            self.num_local_experts * group.size,
+            group,
+            rank_invariant=self.options.rank_invariant,
+            node_sums=self.options.node_sums,
+        )
+
+    @eager
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        inputs = hidden_states, top_k_index, top_k_weights
+        if self._tp is None:
+            return self._exchange(*inputs)
+        # These ranks hold one batch. If each sent all of it, the experts' gradients would count
+        # every token several times.
+        return gather_rows(self._exchange(*(split_rows(it, self._tp) for it in inputs)), self._tp)
+
+    def _exchange(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+        with errors_shared(self._state, "the experts"):
+            routing = _merge_repeats(topk_idx, topk_weights)
+            batch = dispatch(self._ep, x, *routing, fp8=self.options.fp8)
+            return combine(self._ep, self._experts(batch), batch)
+
+
+def _merge_repeats(topk_idx: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Where a token names an expert again, its first such slot takes all their weights.
+
+    Routers do that for slots that they have masked, or when they choose by a hash.
+    """
+    same = topk_idx[:, :, None] == topk_idx[:, None, :]
+    if same.is_cpu and same.count_nonzero() == topk_idx.numel():  # A GPU would be waited for.
+        return topk_idx, topk_weights
+    weights = torch.where(same, topk_weights[:, None, :], 0).sum(2)
+    return topk_idx.masked_fill(same.tril(-1).any(2), -1), weights
+
+
+def register(
+    name: str = "moempi",
+    *,
+    rank_invariant: bool = False,
+    node_sums: bool = False,
+    fp8: bool = False,
+    transport: str | None = None,
+) -> str:
+    """Make ``ep_implementation=name`` use moempi with these options, in models loaded from now on.
+
+    Args:
+        name: ``"moempi"``, to change its options, or a new name.
+        rank_invariant: As for ``ExpertParallel``: results are summed as by one process.
+        node_sums: As for ``ExpertParallel``: results cross between nodes as one row for a token.
+        fp8: Whether tokens go to their experts as block-scaled FP8.
+        transport: As for ``Group``.
+
+    Returns:
+        ``name``.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name is of type {type(name).__name__}; pass a string")
+    if not issubclass(EPImplementationInterface().get(name, MoempiEP), MoempiEP):
+        raise ValueError(f"name is {name!r}, which another implementation has; pass a new one")
+    options = Options(
+        *as_sum_flags(rank_invariant, node_sums),
+        as_flag("fp8", fp8),
+        None if transport is None else as_transport(transport),
+    )
+    EPImplementationInterface.register(name, type("MoempiEP", (MoempiEP,), {"options": options}))
+    return name
