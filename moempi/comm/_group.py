@@ -8,7 +8,7 @@ import numbers
 import os
 import threading
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from moempi.comm._library import check_launcher, check_torch_launcher, load_mpi
 from moempi.comm.control._lifecycle import Phase
@@ -24,7 +24,23 @@ TRANSPORTS = ("auto", "mpi", "shm", "cuda-mpi", "nccl")
 DEFAULT_TIMEOUT = 300.0
 
 
-class Group:
+class Unique:
+    """Something that all ranks made together. A copy of what holds it shares it."""
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"a moempi.{type(self).__name__} belongs to this job's ranks, and cannot be pickled; "
+            "to save a model that holds one, save its state_dict()"
+        )
+
+
+class Group(Unique):
     """A set of ranks, with a private duplicate of their communicator.
 
     Making and closing a group are collective, and neither touches CUDA. The first call on device

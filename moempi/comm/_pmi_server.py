@@ -9,10 +9,12 @@ import asyncio
 import contextlib
 import json
 import resource
+import secrets
 import socket
 import sys
 
-_KVS = "moempi"
+_KVS = f"moempi_{secrets.token_hex(8)}"
+"""MPICH names its shared memory after this, so no two jobs may have the same, even in turn."""
 _FIXED_REPLIES = {
     "init": "response_to_init pmi_version=1 pmi_subversion=1 rc=0",
     "get_maxes": "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024",

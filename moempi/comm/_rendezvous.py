@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from moempi.comm._library import import_mpi
+from moempi.comm.control._kill_timer import exit_after
 
 _LAUNCHERS_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
 _LONGEST_MAPPING = 900
@@ -61,7 +62,9 @@ def start_mpi(store: Any, rank: int, size: int, timeout: float) -> None:
     with socket.create_connection((host, port), timeout) as connection:
         connection.settimeout(None)
         connection.sendall(f"{secret}\n".encode())
-        if _import_mpi_on(connection, rank, size).COMM_WORLD.size == 1:
+        with exit_after(2 * timeout):  # The server gives up first, with less noise.
+            mpi = _import_mpi_on(connection, rank, size)
+        if mpi.COMM_WORLD.size == 1:
             return
         connection.detach()
     # All have read them by now, and a restarted job may get the same store.

@@ -75,6 +75,19 @@ class GroupState:
         memory = None if shm is None or mailbox is None else shm.slab(2 * half)
         return None if memory is None else Slab(np.split(memory, 2), mailbox)
 
+    def members_in(self, other: "GroupState") -> list[int] | None:
+        """This group's ranks as another's, or None if that lacks any. No other rank takes part."""
+        if other is self:
+            return list(range(self.size))
+        for state in (self, other):
+            if not state.life.usable:
+                state.life.check("a use of its ranks")
+        mine, theirs = self.channel.comm.Get_group(), other.channel.comm.Get_group()
+        members: list[int] = mine.Translate_ranks(None, theirs)
+        mine.Free()
+        theirs.Free()
+        return None if MPI.UNDEFINED in members else members
+
     # Calls
 
     def run(
@@ -92,9 +105,15 @@ class GroupState:
                 self._progress.drain()
             return self._execute(operation, body, arguments, agrees)
 
-    def start(self, operation: str, prepare: Callable[[], Task[Any]]) -> Job:
+    @property
+    def can_start(self) -> bool:
+        return self._thread_level >= MPI.THREAD_MULTIPLE
+
+    def start(
+        self, operation: str, prepare: Callable[[], Task[Any]], after: Job | None = None
+    ) -> Job:
         """Take a call's arguments now, and leave the rest, errors included, to another thread."""
-        if self._thread_level < MPI.THREAD_MULTIPLE:
+        if not self.can_start:
             raise RuntimeError(
                 f"start_{operation} needs a thread of its own in MPI, which was started without "
                 "MPI_THREAD_MULTIPLE; ask for that, as mpi4py does by default, or "
@@ -103,6 +122,7 @@ class GroupState:
         with self._claim(operation), traced(f"start_{operation}"):
             _unfinished.add(self)
             job = Job(operation, self.life)
+            job.after = after
             try:
                 task = prepare()
                 if task.device.streams.capturing():
@@ -136,6 +156,8 @@ class GroupState:
                 raise job.error or RuntimeError("the call has no task")
             return job.task.run(call)
 
+        if job.after is not None and job.after.error is not None:
+            raise job.after.error
         self.channel.in_background = True
         try:
             return self._execute(job.operation, body, (), True)

@@ -103,6 +103,8 @@ class Job:
         self.error: BaseException | None = None
         self.work: Callable[[], object] = lambda: self
         """The ``Work``, or None once that has been dropped."""
+        self.after: Job | None = None
+        """An earlier job. If that fails, this one fails with it and takes no round."""
         self.collected = False
         self._running = threading.Lock()
         self._running.acquire()

@@ -93,6 +93,7 @@ class GateOptions(NamedTuple):
     normalize: bool
     num_groups: int
     topk_groups: int
+    group_top: int
 
 
 @functools.lru_cache(maxsize=256)

@@ -42,6 +42,7 @@ def topk_gate(
     bias: Array | None = None,
     num_groups: int = 1,
     topk_groups: int | None = None,
+    group_top: int = 2,
     scaling: float = 1.0,
 ) -> Gated:
     """Choose each token's ``k`` best experts and weigh them, in one kernel.
@@ -55,8 +56,9 @@ def topk_gate(
         normalize: Whether to divide the chosen scores by their sum. A zero sum gives zeros.
         bias: ``[E]``, added to the scores for the choice but not for the weights.
         num_groups: The number of equal, consecutive groups that the experts form.
-        topk_groups: Choose only within this many groups, those whose two best experts add up to
-            the most. None allows every group.
+        topk_groups: Choose only within this many groups, those whose best experts add up to the
+            most. None allows every group.
+        group_top: How many of a group's best experts that sum takes.
         scaling: A factor that multiplies the weights last.
 
     Returns:
@@ -64,18 +66,20 @@ def topk_gate(
         ``[..., k]``, best first, with ties to the lower id.
     """
     ids, weights, _ = _gate(
-        False, logits, k, score, normalize, bias, num_groups, topk_groups, scaling
+        False, logits, k, score, normalize, bias, num_groups, topk_groups, group_top, scaling
     )
     return Gated(ids, weights)
 
 
+DEFAULTS: dict[str, Any] = topk_gate.__kwdefaults__ or {}
+
+
 def gate_with_scores(logits: Array, k: int, **options: Any) -> tuple[Array, Array, Array]:
     """``topk_gate``'s two results, then the ``[..., E]`` scores before bias and scaling."""
-    defaults = topk_gate.__kwdefaults__ or {}
     for name in options:
-        if name not in defaults:
-            raise TypeError(f"{name} is no option of topk_gate; pass any of {', '.join(defaults)}")
-    return _gate(True, logits, k, **(defaults | options))
+        if name not in DEFAULTS:
+            raise TypeError(f"{name} is no option of topk_gate; pass any of {', '.join(DEFAULTS)}")
+    return _gate(True, logits, k, **(DEFAULTS | options))
 
 
 def _gate(
@@ -87,12 +91,13 @@ def _gate(
     bias: Array | None,
     num_groups: int,
     topk_groups: int | None,
+    group_top: int,
     scaling: float,
 ) -> tuple[Array, Array, Array]:
     device = device_of(logits=logits, bias=bias)
     arrays = device.arrays
     forms = arrays.inspect(logits), None if bias is None else arrays.inspect(bias)
-    options, wide = _check(forms, k, score, normalize, num_groups, topk_groups)
+    options, wide = _check(forms, k, score, normalize, num_groups, topk_groups, group_top)
     shape, factor = forms[0][0], _as_factor(scaling, wide)
 
     rows = arrays.take_numbers(logits)
@@ -118,6 +123,7 @@ def _check(
     normalize: object,
     num_groups: object,
     topk_groups: object,
+    group_top: object,
 ) -> tuple[GateOptions, DType]:
     """The options, and the dtype to compute in."""
     (shape, dtype), bias = forms
@@ -131,10 +137,13 @@ def _check(
     check_slots("topk_idx", math.prod(shape[:-1]), k)
     flags = _is_sigmoid(score), as_flag("normalize", normalize)
     groups = _as_groups(num_groups, topk_groups, num_experts, k)
+    top = as_int("group_top", group_top, 1, MAX_TOPK)
+    if top > max(size := num_experts // groups[0], 2) and groups[0] > 1:
+        raise ValueError(f"group_top is {top}, but a group has {size} experts; pass at most that")
     if bias is not None:
         check_summable("bias", bias[1])
         check_shape("bias", bias[0], (num_experts,), "one number for each expert")
-    return GateOptions(k, *flags, *groups), weight_dtype(dtype)
+    return GateOptions(k, *flags, *groups, top), weight_dtype(dtype)
 
 
 def _is_sigmoid(score: object) -> bool:

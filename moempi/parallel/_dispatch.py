@@ -14,7 +14,7 @@ from moempi.devices._kernels import Segments
 from moempi.devices._lookup import device_of
 from moempi.parallel import _capacity, _inputs, _small
 from moempi.parallel._batch import Batch
-from moempi.parallel._counts import count_routes, make_plan
+from moempi.parallel._counts import EXPERTS, count_routes, make_plan
 from moempi.parallel._exchange import Metadata, Outbound
 from moempi.parallel._inputs import Layer
 from moempi.parallel._plan import Handle, Plan
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 
 class Dispatch:
     """Making it checks and takes the arguments. Running it is collective."""
+
+    counted = True
+    """Whether the slots add to the layer's load."""
+    load: HostArray | None = None
+    """``[E]`` zeros, on all ranks or on none, which become all ranks' slots before drops."""
 
     def __init__(
         self,
@@ -42,7 +47,10 @@ class Dispatch:
 
     def run(self, call: Collective) -> Batch:
         layer, device, given = self._layer, self.device, self._given
+        call.totals = self.load
         if device.on_host and (batch := _small.dispatch(call, layer, given)) is not None:
+            if not self.counted:
+                layer.load[layer.experts.local_experts] -= batch.counts
             return batch
 
         experts, arrays = layer.experts, device.arrays
@@ -55,6 +63,9 @@ class Dispatch:
             theirs = call.agree(device, mine.numbers, given.signature)
         if call.flags & call.POSTED:  # By some ranks, before they heard of a large batch.
             theirs = call.swap(mine.numbers)
+        if self.load is not None:
+            own = experts.local_experts
+            self.load[own] = theirs[:, EXPERTS : EXPERTS + len(own)].sum(0)
         if given.capacity is not None:
             call.phase("drop")
             kept = _capacity.apply(call, experts, paths, given, mine, theirs)
@@ -109,7 +120,8 @@ class Dispatch:
         if not device.on_host:
             plan.made = device.streams.current(), device.streams.record()
         layer.state.dispatches += 1
-        np.add(layer.load, wanted.sent, out=layer.load)
+        if self.counted:
+            np.add(layer.load, wanted.sent, out=layer.load)
         return _batch(arrays.give, plan, outs, weights, offsets, ids)
 
     def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:

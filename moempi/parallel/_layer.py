@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from moempi.comm._group import GroupLike, state_of
+from moempi.comm._group import GroupLike, Unique, state_of
 from moempi.comm._work import Work
 from moempi.comm.control._signature import Signature
 from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.parallel._backward import combine_backward, dispatch_backward
+from moempi.parallel._backward import CombineBackward, DispatchBackward
 from moempi.parallel._batch import Batch
 from moempi.parallel._combine import Combine
 from moempi.parallel._dispatch import Dispatch, redispatch
@@ -30,8 +32,12 @@ if TYPE_CHECKING:
 _RELAYS = "layer %d sends a token to a node once, to a rank that passes it on to the others there"
 _DIRECT = "layer %d sends tokens straight to their ranks, since no node has experts on two"
 
+_numbers = itertools.count()
+numbered: weakref.WeakValueDictionary[int, ExpertParallel] = weakref.WeakValueDictionary()
+"""This process's layers, for compiled graphs, which can pass arrays but not objects."""
 
-class ExpertParallel:
+
+class ExpertParallel(Unique):
     """Sends tokens to experts that are spread over ranks, and sums what comes back.
 
     Making it and every method are collective. A rank with nothing to do calls with zero tokens.
@@ -84,6 +90,8 @@ class ExpertParallel:
             return Layer(state, signature, expert_map, *options, relays, load, [], slab, {}, {})
 
         self._layer = state.run("ExpertParallel", make)
+        self._number = np.array([next(_numbers)])
+        numbered[self._number.item()] = self
 
     @property
     def num_experts(self) -> int:
@@ -174,7 +182,7 @@ class ExpertParallel:
             ``grad_x`` ``[..., H]``, and ``grad_topk_weights`` ``[..., K]`` or None.
         """
         given = self._layer, grad_rows, handle, grad_weights
-        return self._state.run("dispatch_backward", lambda call: dispatch_backward(call, *given))
+        return self._state.run("dispatch_backward", lambda call: DispatchBackward(*given).run(call))
 
     def combine_backward(
         self, grad_out: Array, y: Array, handle: Handle, *, weighted: bool = True
@@ -192,7 +200,7 @@ class ExpertParallel:
             empty and dropped slots, or None if not ``weighted``.
         """
         given = self._layer, grad_out, y, handle, weighted
-        return self._state.run("combine_backward", lambda call: combine_backward(call, *given))
+        return self._state.run("combine_backward", lambda call: CombineBackward(*given).run(call))
 
     def fixed(
         self,

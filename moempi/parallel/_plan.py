@@ -110,6 +110,7 @@ class Handle:
 
     __slots__ = ("__weakref__",)
     serial: int
+    experts: ExpertMap
     runs: Callable[..., tuple[list[int], HostArray, HostArray]]
     """Gives the local experts' ids, offsets and counts."""
 
@@ -169,6 +170,10 @@ class PostedPlan(Handle):
     full: Plan | None = None
     stream: Hashable = None
     """On a GPU, the one that made it."""
+
+    @property
+    def experts(self) -> ExpertMap:  # type: ignore[override]
+        return self.posts.experts
 
     def runs(self) -> tuple[list[int], HostArray, HostArray]:
         posts, experts = self.posts, self.posts.experts.local_experts

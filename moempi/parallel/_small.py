@@ -66,6 +66,8 @@ def dispatch(call: Collective, layer: Layer, given: DispatchArguments) -> Batch 
             outs.append(arrays.result((num_rows, source.shape[1]), source.dtype))
         kernels.expand(maps, inbox.sources, outs)
         routing = np.array(inbox.routing)
+        if call.totals is not None:
+            call.totals[layer.experts.local_experts] = runs[middle:]
         call.phase("commit")
         call.commit_without_windows()
     except Exception:

@@ -6,19 +6,23 @@ except ModuleNotFoundError as error:
     error.add_note("moempi.torch needs PyTorch: pip install 'moempi[torch]'")
     raise
 
-from moempi.torch._combine import combine, start_combine
-from moempi.torch._dispatch import dispatch, start_dispatch
+from moempi.torch._calls import combine, dispatch, start_combine, start_dispatch
 from moempi.torch._distributed import group_of, init_process_group
 from moempi.torch._gate import topk_gate
-from moempi.torch._gradients import average_gradients
+from moempi.torch._gradients import average_gradients, clip_grad_norm_
+from moempi.torch._grouped import GroupedSwiGLU
 from moempi.torch._join import join
 from moempi.torch._module import MoE
+from moempi.torch._parameters import expert_parameters
 
 __all__ = [
+    "GroupedSwiGLU",
     "MoE",
     "average_gradients",
+    "clip_grad_norm_",
     "combine",
     "dispatch",
+    "expert_parameters",
     "group_of",
     "init_process_group",
     "join",

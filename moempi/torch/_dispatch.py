@@ -1,35 +1,32 @@
-"""``ExpertParallel.dispatch`` under autograd."""
+"""``ExpertParallel.dispatch`` under eager autograd."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moempi.comm._work import Work
 from moempi.comm.control._signature import Signature
 from moempi.devices._arguments import as_flag
 from moempi.devices._buffer import Array
+from moempi.devices._dtypes import HostArray
 from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
+from moempi.parallel._backward import DispatchBackward
 from moempi.parallel._batch import Batch
 from moempi.parallel._dispatch import Dispatch
 from moempi.parallel._layer import ExpertParallel
+from moempi.parallel._plan import Handle
+from moempi.torch._nodes import Chain, Flagged, HandOver, Pending, anchor, needs_gradients
 from moempi.torch._ranks import (
-    Flagged,
-    HandOver,
-    Pending,
-    add_up,
-    anchor,
-    begin_backward,
     check_tensor,
     eager,
     errors_shared,
-    needs_gradients,
     node,
+    recomputing,
     state_of_layer,
 )
 
-_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FIELDS = [field.name for field in fields(Batch)]
 
 
@@ -41,82 +38,87 @@ class LinkedBatch(Batch):
     """Shaped like ``topk_weights``. It holds nothing, and brings their gradient from a combine."""
 
 
-@eager
-def dispatch(
-    ep: ExpertParallel,
-    x: Tensor,
-    topk_idx: Array,
-    topk_weights: Array,
-    *,
-    fp8: bool = False,
-    **options: Any,
-) -> Batch:
-    """``ep.dispatch``, with a differentiable ``batch.x`` and ``batch.weights``.
+class Request(NamedTuple):
+    """The arguments of a dispatch."""
 
-    Each needs gradients on all ranks if its source does on any, since the rows come from all.
+    ep: ExpertParallel
+    x: Tensor
+    ids: Array
+    weights: Array
+    fp8: bool
+    options: dict[str, Any]
+    load: HostArray | None = None
+    """As for ``Dispatch``."""
 
-    Args:
-        ep: The layer.
-        x: ``[..., H]`` tokens.
-        topk_idx: ``[..., K]`` expert ids, -1 for an empty slot.
-        topk_weights: ``[..., K]`` weights.
-        fp8: Whether to send the tokens as block-scaled FP8. They arrive in ``x``'s dtype, and their
-            gradients pass straight through, in that dtype.
-        options: ``capacity``, ``drop`` and ``scale``, as for ``ep.dispatch``.
-    """
-    batch: Batch = _dispatch(False, ep, x, topk_idx, topk_weights, fp8, options)
-    return batch
-
-
-@eager
-def start_dispatch(
-    ep: ExpertParallel,
-    x: Tensor,
-    topk_idx: Array,
-    topk_weights: Array,
-    *,
-    fp8: bool = False,
-    **options: Any,
-) -> Work[Batch]:
-    """Start a ``dispatch``, and return at once. The grad mode at the start counts."""
-    work: Work[Batch] = _dispatch(True, ep, x, topk_idx, topk_weights, fp8, options)
-    return work
-
-
-def _dispatch(
-    started: bool,
-    ep: ExpertParallel,
-    x: Tensor,
-    ids: Array,
-    weights: Array,
-    fp8: bool,
-    options: dict[str, Any],
-) -> Any:
-    state, tracking = state_of_layer(ep), torch.is_grad_enabled()
-    mine = [tracking and needs_gradients(it) for it in (x, weights)]
-
-    def prepare() -> Flagged:
+    def task(self, tracking: bool, wanted: list[bool]) -> Flagged:
+        """``wanted`` says whether the tokens and the weights need gradients on this rank."""
+        x, options = self.x, self.options
         check_tensor("x", x)
-        values, given = x, options
-        if mine[0] and x.dtype not in _SUMMABLE:
+        if wanted[0] and x.dtype not in SUMMABLE:
             raise TypeError(
                 f"x needs gradients and has dtype {x.dtype}, in which they cannot be summed; pass "
                 "float16, bfloat16, float32 or float64, with fp8=True to send it as FP8"
             )
         if tracking and needs_gradients(options.get("scale")):
             raise TypeError("scale needs gradients, which it cannot get; pass scale.detach()")
-        if as_flag("fp8", fp8):
+        values: dict[str, object] = {"dtype_of_x": x.dtype} if tracking else {}
+        if as_flag("fp8", self.fp8):
             if options.get("scale") is not None:
                 raise ValueError("scale was given, but fp8=True makes its own; pass one of the two")
-            values, scale = quantize_fp8(x)
-            given = options | {"scale": scale}
-        signature = Signature({"dtype_of_x": x.dtype}) if tracking else None
-        return Flagged(Dispatch(ep._layer, values, ids, weights, **given), mine, signature)
+            x, scale = quantize_fp8(x)
+            options = options | {"scale": scale}
+        task = Dispatch(self.ep._layer, x, self.ids, self.weights, **options)
+        task.counted, task.load = not recomputing(), self.load
+        if self.load is not None:
+            values["caller"] = "a MoE"
+        return Flagged(task, wanted, Signature(values) if values else None)
 
-    pending = Pending(ep, "dispatch in grad mode" if tracking else "dispatch", prepare, started)
+
+@dataclass(eq=False)
+class Arrived:
+    """What the backward pass must know of a batch."""
+
+    ep: ExpertParallel
+    handle: Handle
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    wanted: bool
+    """Whether any rank's tokens need gradients."""
+
+    @classmethod
+    def of(cls, ep: ExpertParallel, batch: Batch, wanted: bool) -> "Arrived":
+        return cls(ep, batch.handle, batch.x.shape, batch.x.dtype, batch.x.device, wanted)
+
+    def task(self, grad_rows: Tensor | None, grad_weights: Tensor | None) -> Flagged:
+        """Sums the rows' gradients. Its flags say if any rank used the rows, and their weights."""
+        used = [grad_rows is not None, grad_weights is not None]
+        if not self.wanted:
+            grad_rows = self._zeros(0)
+        elif grad_rows is None:
+            grad_rows = self._zeros(*self.shape[1:], dtype=self.dtype)
+        return Flagged(DispatchBackward(self.ep._layer, grad_rows, self.handle, None), used, None)
+
+    def weights_backward(self, grad_weights: Tensor | None) -> Any:
+        """A call of its own, since most experts leave the weights to ``combine``."""
+        values = self._zeros() if grad_weights is None else grad_weights
+        return self.ep.dispatch_backward(self._zeros(0), self.handle, grad_weights=values)[1]
+
+    def _zeros(self, *row: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros((self.shape[0], *row), dtype=dtype, device=self.device)
+
+
+@eager
+def eager_dispatch(request: Request, started: bool | Chain = False) -> Any:
+    """The batch, or a ``Work`` of it."""
+    ep, x, _, weights, fp8, *_ = request
+    state, tracking = state_of_layer(ep), torch.is_grad_enabled()
+    mine = [tracking and needs_gradients(it) for it in (x, weights)]
+    pending = Pending(state, "dispatch", lambda: request.task(tracking, mine), started)
     token = link = None
+    arrived: list[Arrived] = []
     if tracking and isinstance(x, Tensor):
-        token, link = node(_Dispatch, x, weights, anchor(x), pending)
+        token, link = node(_Dispatch, x, weights, anchor(x), pending, arrived)
     else:
         with torch.no_grad():
             pending.launch()
@@ -128,9 +130,15 @@ def _dispatch(
             batch.x, batch.scale = dequantize_fp8(batch.x, batch.scale, dtype), None
         if token is None or link is None or not any(wanted):
             return batch
-        pending.facts = batch.handle, wanted, batch.x.shape, dtype
-        batch.x, batch.weights = HandOver.join(token, pending, (batch.x, batch.weights), wanted)
-        return LinkedBatch(**{name: getattr(batch, name) for name in _FIELDS}, _link=link)
+        arrived.append(Arrived.of(ep, batch, wanted[0]))
+        pending.reverse = lambda gradients, _: arrived[0].task(*(gradients or (None, None))[:2])
+        outputs, linked = [batch.x, batch.weights], link
+        if pending.chain is None:
+            batch.x, batch.weights = HandOver.join(token, pending, outputs, wanted)
+        else:  # Every rank must reach the second node.
+            both = [*outputs, link.detach()], [*wanted, True]
+            batch.x, batch.weights, linked = HandOver.join(token, pending, *both)
+        return LinkedBatch(**{name: getattr(batch, name) for name in _FIELDS}, _link=linked)
 
     with errors_shared(state, "dispatch"):
         return pending.then(finish)
@@ -139,41 +147,29 @@ def _dispatch(
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, topk_weights: Array, anchor: Tensor, pending: Pending
+        ctx: Any,
+        x: Tensor,
+        weights: Array,
+        anchor: Tensor,
+        pending: Pending,
+        arrived: list[Arrived],
     ) -> tuple[Tensor, Tensor]:
         pending.launch()
-        ctx.pending = pending
+        ctx.pending, ctx.arrived = pending, arrived
         ctx.save_for_backward(anchor)
         ctx.set_materialize_grads(False)
-        double = str(getattr(topk_weights, "dtype", "")).endswith(("float64", "f8"))
+        double = str(getattr(weights, "dtype", "")).endswith(("float64", "f8"))
         link = anchor.new_empty((), dtype=torch.float64 if double else torch.float32)
-        return anchor.new_empty(0), link.expand(getattr(topk_weights, "shape", ()))
+        return anchor.new_empty(0), link.expand(getattr(weights, "shape", ()))
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, grad_topk: Tensor | None) -> tuple[Tensor | None, ...]:
-        pending, grad_x = ctx.pending, None
-        (grad_rows, grad_weights), pending.gradients = pending.gradients or (None, None), ()
-        state, (handle, wanted, shape, dtype) = pending.ep._state, pending.facts
-        with errors_shared(state, "dispatch_backward"):
-            (anchor,) = begin_backward(ctx, "dispatch")
-            # Experts may have used the rows, or their weights, on only some ranks.
-            mine = [grad_rows is not None, grad_weights is not None]
-            used = add_up(state, "dispatch's backward pass", mine, None, handle.serial)
-            rows_used, weights_used = (used * wanted).tolist()
-            if rows_used or weights_used:
-                if not rows_used:
-                    grad_rows = anchor.new_empty((shape[0], 0), dtype=torch.float32)
-                elif grad_rows is None:
-                    grad_rows = anchor.new_zeros(shape, dtype=dtype)
-                if not weights_used:
-                    grad_weights = None
-                elif grad_weights is None:
-                    grad_weights = anchor.new_zeros(shape[0], dtype=torch.float32)
-                grad_x, more = pending.ep.dispatch_backward(
-                    grad_rows, handle, grad_weights=grad_weights
-                )
-                if more is not None:
-                    grad_topk = more if grad_topk is None else grad_topk + more
+        grad_weights, *linked = ctx.pending.gradients[1:] or (None,)
+        (grad_x, _), (rows_used, weights_used) = ctx.pending.backward(ctx)
+        grad_topk = linked[0] if linked else grad_topk
+        if weights_used:
+            more = ctx.arrived[0].weights_backward(grad_weights)
+            grad_topk = more if grad_topk is None else grad_topk + more
         needs_x, needs_topk = ctx.needs_input_grad[:2]
         grad_x = grad_x if needs_x and rows_used else None
         return grad_x, grad_topk if needs_topk else None, None, None, None

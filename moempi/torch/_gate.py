@@ -1,11 +1,12 @@
 """The fused gate, with its derivative."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moempi.ops._gate import gate_with_scores
+from moempi.ops._gate import DEFAULTS, gate_with_scores
 from moempi.torch._ranks import check_tensor, eager, node
 
 
@@ -17,7 +18,6 @@ class Gated(NamedTuple):
     scores: Tensor
 
 
-@eager
 def topk_gate(logits: Tensor, k: int, **options: Any) -> Gated:
     """``moempi.topk_gate``, differentiable in the logits. No other rank takes part.
 
@@ -31,21 +31,38 @@ def topk_gate(logits: Tensor, k: int, **options: Any) -> Gated:
         int32 ``topk_idx`` and ``topk_weights``, both ``[..., k]``, and every expert's ``[..., E]``
         ``scores`` before bias and scaling. The last two are float32, or float64 for such logits.
     """
+    if torch.compiler.is_compiling() and _traceable(logits, options):
+        weights, scores, ids = _gate_op(logits, k, **DEFAULTS | options)
+        return Gated(ids, weights, scores)
+    return _eager_gate(logits, k, options)
+
+
+@eager
+def _eager_gate(logits: Tensor, k: int, options: dict[str, Any]) -> Gated:
     check_tensor("logits", logits)
     if torch.is_grad_enabled():
         return Gated(*node(_Gate, logits, k, options))
     return Gated(*gate_with_scores(logits, k, **options))
 
 
+def _traceable(logits: object, options: dict[str, Any]) -> bool:
+    known = all(name in DEFAULTS for name in options)
+    return known and isinstance(logits, Tensor) and isinstance(options.get("bias"), Tensor | None)
+
+
+def _remember(ctx: Any, results: tuple[Tensor, ...], options: Mapping[str, Any]) -> None:
+    ctx.sigmoid = options.get("score") == "sigmoid"
+    ctx.normalize = bool(options.get("normalize", True))
+    ctx.scaling = float(options.get("scaling", 1.0))
+    ctx.save_for_backward(*results)
+    ctx.set_materialize_grads(False)
+
+
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, k: int, options: dict[str, Any]) -> tuple[Tensor, ...]:
         results = gate_with_scores(logits, k, **options)
-        ctx.sigmoid = options.get("score") == "sigmoid"
-        ctx.normalize = bool(options.get("normalize", True))
-        ctx.scaling = float(options.get("scaling", 1.0))
-        ctx.save_for_backward(*results)
-        ctx.set_materialize_grads(False)
+        _remember(ctx, results, options)
         return results
 
     @staticmethod
@@ -65,3 +82,40 @@ class _Gate(torch.autograd.Function):
                 total = total + chosen_total
             grad = grad.scatter_add(-1, ids.long(), chosen)
         return grad * (1 - scores) if ctx.sigmoid else grad - scores * total, None, None
+
+
+@torch.library.custom_op("moempi::topk_gate", mutates_args=())
+def _gate_op(
+    logits: Tensor,
+    k: int,
+    bias: Tensor | None,
+    *,
+    score: str,
+    normalize: bool,
+    num_groups: int,
+    topk_groups: int | None,
+    group_top: int,
+    scaling: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    groups = {"num_groups": num_groups, "topk_groups": topk_groups, "group_top": group_top}
+    weighing = {"score": score, "normalize": normalize, "scaling": scaling}
+    ids, weights, scores = gate_with_scores(logits, k, bias=bias, **groups, **weighing)
+    return weights, scores, ids  # opcheck cannot take an integer tensor first.
+
+
+@_gate_op.register_fake
+def _(logits: Tensor, k: int, bias: Tensor | None, **options: Any) -> tuple[Tensor, ...]:
+    slots, wide = (*logits.shape[:-1], k), torch.promote_types(logits.dtype, torch.float32)
+    ids = logits.new_empty(slots, dtype=torch.int32)
+    return logits.new_empty(slots, dtype=wide), logits.new_empty(logits.shape, dtype=wide), ids
+
+
+def _setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Any) -> None:
+    _remember(ctx, (output[2], *output[:2]), keyword_only_inputs)
+
+
+def _gradients(ctx: Any, grad_weights: Tensor | None, grad_scores: Tensor | None, _: None) -> Any:
+    return _Gate.backward(ctx, None, grad_weights, grad_scores)
+
+
+_gate_op.register_autograd(_gradients, setup_context=_setup)

@@ -1,120 +1,195 @@
-"""Turn each rank's gradients into those of the mean of all ranks' losses."""
+"""Turn each rank's gradients into those of one process with all ranks' data, and clip them."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
+import math
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moempi.comm._group import GroupLike, state_of
-from moempi.comm.collectives._allgather import partial_allgather
-from moempi.comm.collectives._alltoall import global_scatter
-from moempi.torch._module import MoE
-from moempi.torch._ranks import add_up, eager, errors_shared, state_of_layer
-from moempi.torch._replicas import describe_tensors
+from moempi.devices._dtypes import INT64
+from moempi.devices._lookup import device_of
+from moempi.torch._parameters import Parameters
+from moempi.torch._ranks import eager, is_sharded
+from moempi.torch._reduce import Reducer
+from moempi.torch._start import describe_tensors
 
-BUCKET_BYTES = 16 << 20
-"""Gradients travel this much at a time, which bounds the extra memory."""
-
-_OPERATION = "average_gradients"
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
 
 
 @eager
 @torch.no_grad()
 def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
-    """Average the replicated parameters' gradients, and divide the experts' by the number of ranks.
+    """Give every parameter the gradient of the mean of all ranks' losses.
 
-    All ranks call it, once between the last backward pass and the optimiser's step. Sums go in rank
+    All ranks call it, once between the last backward pass and the optimizer's step. Sums go in rank
     order, in float32 or float64, so every rank and every run gets the same bits. A gradient that is
-    None counts as zero, and stays None only if it is None on all ranks.
+    None counts as zero, and stays None only if it is None on all ranks. If any gradient is not
+    finite, every rank gets one that is not.
 
     Args:
-        model: Its parameters are replicated, except for those of each ``MoE``'s experts and those
-            whose attribute ``allreduce`` has been set to False.
-        group: The ranks that the experts are spread over: a ``Group``, an mpi4py communicator, or
-            None for all ranks.
+        model: Its parameters are replicated, except for its ``expert_parameters``. What DDP or
+            FSDP2 has averaged is left as it is.
+        group: All ranks that train the model, which may hold several copies of the experts' group:
+            a ``Group``, an mpi4py communicator, or None for all ranks.
     """
     state = state_of(group)
-    size = state.size
-    with errors_shared(state, _OPERATION):
-        replicated, experts = _sort_parameters(model, size)
-        for name, parameter in replicated.items():
-            if parameter.grad is not None and parameter.grad.layout is not torch.strided:
-                raise TypeError(f"{name} has a sparse gradient; only dense ones can be averaged")
-        used = [parameter.grad is not None for parameter in replicated.values()]
-        signature = {"replicated_part_of_the_model": describe_tensors(replicated.items())}
-        users = add_up(state, _OPERATION, used, signature)
-        if size == 1:
+    everyone = tuple(range(state.size))
+
+    def run(call: Collective) -> None:
+        held = Parameters(model, state)
+        dense = {name: it for name, it in held.replicated.items() if it not in held.averaged}
+        moving = dense | held.experts if held.has_copies else dense
+        missing = any(it.grad is None for it in moving.values())
+        # All ranks' buckets must be of one size, though their experts may not be.
+        nbytes = 2**62 if held.has_copies else sum(2 * it.nbytes for it in dense.values())
+        signature = {"number_of_parameters_left_to_DDP": len(held.replicated) - len(dense)}
+        reducer, holders, anywhere = _agree(call, held, nbytes, signature, missing)
+        if state.size == 1:
+            _spread_overflow(reducer, held)
             return
 
-        kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for parameter, count in zip(replicated.values(), users, strict=True):
-            if count:
-                grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = grad
-                kinds.setdefault((grad.device, grad.dtype), []).append(grad)
-        for grads in kinds.values():
-            _average(grads, group, size)
-        for parameter in experts:
-            if parameter.grad is not None:
-                parameter.grad.div_(size)
-        add_up(state, _OPERATION, [])
-
-
-def _sort_parameters(model: nn.Module, size: int) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """The replicated parameters by name, and the experts'."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
-    prefixes = []
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, MoE):
-            if (spread := state_of_layer(module.ep).size) != size:
-                raise ValueError(
-                    f"the experts of {name or 'model'} are spread over {spread} ranks, but group "
-                    f"has {size}; pass the group of their ExpertParallel"
-                )
-            prefixes.append(f"{name}.experts." if name else "experts.")
-    # A parameter that is also used outside the experts is on every rank.
-    names: dict[Tensor, str] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if getattr(parameter, "allreduce", True) and not name.startswith(tuple(prefixes)):
-            names.setdefault(parameter, name)
-    experts: list[Tensor] = [it for it in model.parameters() if it not in names]
-    return {name: parameter for parameter, name in names.items()}, experts
-
-
-def _average(grads: list[Tensor], group: GroupLike, size: int) -> None:
-    """Rank r sums piece r of each bucket, and then all ranks collect the pieces."""
-    packed = [grad.resolve_conj().contiguous() for grad in grads]
-    flat = [(torch.view_as_real(it) if it.is_complex() else it).view(-1) for it in packed]
-    for parts in _buckets(flat, BUCKET_BYTES // flat[0].itemsize):
-        lengths = [len(part) for part in parts]
-        spare = -sum(lengths) % size
-        bucket = torch.cat([*parts, parts[0].new_zeros(spare)]).view(size, -1)
-        first, *others = global_scatter(bucket, [1] * size, [1] * size, group)
-        total = first.to(torch.promote_types(first.dtype, torch.float32))
-        for other in others:
-            total += other
-        bucket[state_of(group).rank] = total.div_(size)
-        partial_allgather(bucket, group, out=bucket)
-        for part, mean in zip(
-            parts, bucket.view(-1).split_with_sizes([*lengths, spare]), strict=False
+        holders = holders | dict.fromkeys(dense, everyone)
+        used = np.array(
+            [name in moving and moving[name].grad is not None for name in holders], INT64
+        )
+        users = call.channel.allreduce(used) if anywhere else [1] * len(holders)
+        sums: dict[tuple[bool, tuple[int, ...], str], list[Tensor]] = {}
+        for (name, ranks), count in zip(holders.items(), users, strict=True):
+            if count and state.rank in ranks:
+                parameter, dtype = moving[name], _gradient_dtype(moving[name])
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+                sums.setdefault((name in dense, ranks, str(dtype)), []).append(parameter.grad)
+        # In one order on all ranks, so that none waits for a rank that waits for it.
+        for (_, ranks, name), grads in sorted(sums.items(), key=lambda item: item[0]):
+            reducer.sum(grads, ranks, getattr(torch, name.removeprefix("torch.")), state.size)
+        for grads in _by_kind(
+            _local(it for name, it in held.experts.items() if name not in holders)
         ):
-            part.copy_(mean)
-    for grad, mean in zip(grads, packed, strict=True):
-        if mean is not grad:
-            grad.copy_(mean)
+            torch._foreach_div_(grads, state.size)
+        _spread_overflow(reducer, held)
+
+    state.run("average_gradients", run)
 
 
-def _buckets(tensors: list[Tensor], capacity: int) -> Iterator[list[Tensor]]:
-    """Consecutive slices of flat tensors, ``capacity`` elements at a time."""
-    parts: list[Tensor] = []
-    room = capacity
-    for rest in tensors:
-        while len(rest):
-            parts.append(rest[:room])
-            rest, room = rest[room:], room - len(parts[-1])
-            if not room:
-                yield parts
-                parts, room = [], capacity
-    if parts:
-        yield parts
+@eager
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, group: GroupLike = None) -> Tensor:
+    """Scale the gradients so that their 2-norm, as one process would find it, is at most this.
+
+    All ranks call it, after ``average_gradients`` and with the same ``model`` and ``group``.
+
+    Returns:
+        The norm before clipping, with the same bits on all ranks. Each parameter counts once.
+    """
+    state = state_of(group)
+
+    def run(call: Collective) -> Tensor:
+        if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real):
+            raise TypeError(f"max_norm is of type {type(max_norm).__name__}; pass a number")
+        if not (most := float(max_norm)) >= 0:
+            raise ValueError(f"max_norm is {max_norm}; pass a number from 0 up")
+        held = Parameters(model, state)
+        reducer, holders, _ = _agree(call, held, 0, {"max_norm": most}, False)
+        counted = [
+            *(held.replicated.values() if state.rank == 0 else ()),
+            *filter(_is_first_copy, held.sharded.values()),
+            *(
+                it
+                for name, it in held.experts.items()
+                if holders.get(name, [state.rank])[0] == state.rank
+            ),
+        ]
+        squares = _norms(_local(counted), 2, reducer.memory).square().sum()
+        norm = reducer.gather(squares).sum().sqrt()
+        dense = [*held.replicated.values(), *held.sharded.values()]
+        if not any(it.dtype.to_real() == torch.float64 for it in dense):
+            norm = norm.float()
+        if most < math.inf:
+            _multiply(_local([*dense, *held.experts.values()]), (most / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    return state.run("clip_grad_norm_", run)
+
+
+def _agree(
+    call: Collective, held: Parameters, nbytes: int, signature: dict[str, Any], flag: bool
+) -> tuple[Reducer, dict[str, tuple[int, ...]], bool]:
+    """The call's only round. It also says whether any rank has set ``flag``."""
+    dense = held.replicated | held.sharded
+    everything = dense | held.experts
+    for name, parameter in everything.items():
+        sparse = parameter.grad is not None and parameter.grad.layout is not torch.strided
+        if sparse and (name in dense or held.has_copies):
+            raise TypeError(f"{name} has a sparse gradient; only dense ones can be averaged")
+    place = next((it.device for it in everything.values() if it.is_cuda), torch.device("cpu"))
+    reducer = Reducer(call, nbytes, place)
+    signature["replicated_part_of_the_model"] = describe_tensors(dense.items())
+    signature["dtype_of_gradients"] = str(
+        sorted({str(_gradient_dtype(it)) for it in dense.values()})
+    )
+    signature["number_of_copies_of_the_experts"] = "several" if held.has_copies else "one"
+    mine = np.tile(np.array([held.serial, flag], INT64), (call.channel.size, 1))
+    serials, flags = call.agree(device_of(x=reducer.memory), mine, signature, last=True).T.tolist()
+    return reducer, held.holders(call, serials), any(flags)
+
+
+def _spread_overflow(reducer: Reducer, held: Parameters) -> None:
+    """If a gradient that not all ranks have is not finite, put a NaN in every gradient.
+
+    A ``GradScaler`` then skips every optimizer's step on every rank. A GPU is not waited for.
+    """
+    own = _local([*held.experts.values(), *held.sharded.values()])
+    finite = reducer.gather(_norms(own, math.inf, reducer.memory).isfinite().all()).all()
+    if finite.is_cuda or not finite:
+        grads = [*own, *_local(held.replicated.values())]
+        _multiply([it.as_strided((), ()) for it in grads], torch.where(finite, 1.0, math.nan))
+
+
+def _gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def _is_first_copy(parameter: Any) -> bool:
+    places = zip(parameter.placements, parameter.device_mesh.get_coordinate(), strict=True)
+    return not any(placement.is_replicate() and index for placement, index in places)
+
+
+def _local(parameters: Iterable[Any]) -> list[Tensor]:
+    """This rank's values of the gradients, where it has any."""
+    grads = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            if grad.is_sparse:
+                parameter.grad = grad.coalesce()
+                grad = parameter.grad.values()
+            grads.append(grad.to_local() if is_sharded(grad) else grad)
+    return [grad for grad in grads if grad.numel()]
+
+
+def _by_kind(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    yield from kinds.values()
+
+
+def _norms(tensors: list[Tensor], order: float, like: Tensor) -> Tensor:
+    """Each tensor's norm, computed in float32 at least, with the dtype and device of ``like``."""
+    norms = [like.new_zeros(1)]
+    for kind in _by_kind(tensors):
+        wide = torch.promote_types(kind[0].dtype, torch.float32)
+        norms.append(torch.stack(torch._foreach_norm(kind, order, dtype=wide)).to(like))
+    return torch.cat(norms)
+
+
+def _multiply(tensors: list[Tensor], factor: Tensor) -> None:
+    for kind in _by_kind(tensors):
+        torch._foreach_mul_(kind, factor.to(kind[0].device))

@@ -34,7 +34,8 @@ def join(model: nn.Module) -> Iterator[None]:
 
     def idle(number: int) -> None:
         layer, dtype = layers[number // len(_DTYPES)], _DTYPES[number % len(_DTYPES)]
-        layer(torch.empty((0, layer.hidden_size), dtype=dtype, device=layer.router.weight.device))
+        device = next(layer.parameters(), torch.empty(0)).device
+        layer(torch.empty((0, layer.hidden_size), dtype=dtype, device=device))
 
     numbers: dict[nn.Module, int] = {layer: index for index, layer in enumerate(layers)}
     with (

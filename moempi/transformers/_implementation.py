@@ -12,8 +12,7 @@ from moempi.comm._subgroups import subgroup
 from moempi.devices._arguments import as_flag
 from moempi.parallel._inputs import as_sum_flags
 from moempi.parallel._layer import ExpertParallel
-from moempi.torch._combine import combine
-from moempi.torch._dispatch import dispatch
+from moempi.torch._calls import combine, dispatch
 from moempi.torch._distributed import ranks_of
 from moempi.torch._ranks import eager, errors_shared
 from moempi.transformers._experts import LocalExperts

@@ -40,14 +40,14 @@ def scores_of(row, score):
     return terms / row_sum(terms)
 
 
-def allowed_experts(row, scores, bias, num_groups, topk_groups):
+def allowed_experts(row, scores, bias, num_groups, topk_groups, group_top):
     members = np.arange(len(row)).reshape(num_groups, -1)
     if topk_groups is None or (bias is None and members.shape[1] == 1):
         return members.ravel()
     keys, terms = (row, scores) if bias is None else [without_nan(scores + bias)] * 2
-    two_best = np.take_along_axis(members, np.argsort(-keys[members], 1, stable=True)[:, :2], 1)
-    merits = without_nan(terms[two_best].sum(1))
-    tiebreaks = row[two_best[:, 0]] if bias is None else np.zeros(num_groups)
+    ranked = np.take_along_axis(members, np.argsort(-keys[members], 1, stable=True), 1)
+    merits = without_nan(terms[ranked[:, :group_top]].cumsum(1)[:, -1])
+    tiebreaks = row[ranked[:, 0]] if bias is None else np.zeros(num_groups)
     return np.sort(members[np.lexsort((-tiebreaks, -merits))[:topk_groups]].ravel())
 
 
@@ -60,6 +60,7 @@ def topk_gate(
     bias=None,
     num_groups=1,
     topk_groups=None,
+    group_top=2,
     scaling=1.0,
 ):
     """Ids, weights and scores for ``[T, E]`` logits."""
@@ -70,7 +71,7 @@ def topk_gate(
     for token, row in enumerate(without_nan(logits.astype(real))):
         scores[token] = scores_of(row, score)
         keys = row if bias is None else without_nan(scores[token] + bias)
-        allowed = allowed_experts(row, scores[token], bias, num_groups, topk_groups)
+        allowed = allowed_experts(row, scores[token], bias, num_groups, topk_groups, group_top)
         ids[token] = allowed[np.argsort(-keys[allowed], stable=True)[:k]]
         chosen = scores[token, ids[token]]
         if normalize and chosen.any():

@@ -66,6 +66,15 @@ def test_groups(backend, score, biased, groups, size, kept, k):
     assert max(len(set(row)) for row in ids // size) <= kept
 
 
+@pytest.mark.parametrize(("top", "group"), [(1, 0), (2, 1), (3, 2), (4, 3)])
+@pytest.mark.parametrize("bias", [None, np.zeros(16, np.float32)], ids=["plain", "biased"])
+def test_group_top_says_how_many_scores_rank_a_group(backend, top, group, bias):
+    shares = [[1, 20, 1, 1], [12, 1, 1, 12], [9, 9, 1, 9], [8, 8, 8, 8]]
+    logits = np.log(np.array(shares, np.float32)).reshape(1, 16)
+    ids, _, _ = gate(backend, logits, 2, bias, num_groups=4, topk_groups=1, group_top=top)
+    assert (ids // 4).tolist() == [[group, group]]
+
+
 @given(data=st.data())
 def test_any_options_on_rows_full_of_ties_and_extremes(backend, data):
     def draw(values):
@@ -86,6 +95,7 @@ def test_any_options_on_rows_full_of_ties_and_extremes(backend, data):
         normalize=draw([True, False]),
         num_groups=groups,
         topk_groups=draw([kept, None]),
+        group_top=draw([2, 1, min(size, 3), size]),
         scaling=draw([1, 0.1, -3.0]),
     )
 
@@ -247,6 +257,8 @@ def test_a_float64_bias_is_rounded_to_the_scores_dtype(backend):
         ({"num_groups": 3}, ValueError, "num_groups is 3; pass a divisor of the 8 experts"),
         ({"num_groups": 16}, ValueError, "num_groups is 16; pass a divisor"),
         ({"num_groups": 2, "topk_groups": 0}, ValueError, "topk_groups is 0"),
+        ({"group_top": 0}, ValueError, "group_top is 0"),
+        ({"num_groups": 2, "topk_groups": 1, "group_top": 5}, ValueError, "group has 4 experts"),
         ({"topk_groups": 2}, ValueError, "topk_groups is 2, but num_groups is 1"),
         ({"k": 3, "num_groups": 4, "topk_groups": 1}, ValueError, "leaves 2 experts"),
         (

@@ -8,7 +8,12 @@ def gate(logits, k, score="softmax", normalize=True, bias=None, scaling=1.0, **g
     keys = scores.detach() + (0 if bias is None else bias)
     if groups:
         grouped = keys.unflatten(-1, (groups["num_groups"], -1))
-        best = grouped.topk(2).values.sum(-1).topk(groups["topk_groups"]).indices
+        best = (
+            grouped.topk(groups.get("group_top", 2))
+            .values.sum(-1)
+            .topk(groups["topk_groups"])
+            .indices
+        )
         barred = torch.ones(grouped.shape[:-1], dtype=torch.bool, device=keys.device)
         keys = grouped.masked_fill(barred.scatter(-1, best, False)[..., None], -torch.inf)
         keys = keys.flatten(-2)

@@ -118,6 +118,16 @@ def test_torchrun_times_out_on_a_rank_that_does_not_come(tmp_path):
     assert "TimeoutError: init_process_group: some ranks" in result.stderr, describe(result)
 
 
+@pytest.mark.job
+def test_an_uncaught_error_is_shown_before_the_job_ends():
+    source = (
+        "import moempi.torch\nif moempi.torch.init_process_group().rank: raise KeyError('mine')"
+    )
+    result = run_job(source, 2)
+    assert result.returncode != 0
+    assert "KeyError: 'mine'" in result.stderr, describe(result)
+
+
 RESTARTED = """
 import os, numpy as np
 group = moempi.torch.init_process_group()

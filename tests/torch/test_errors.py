@@ -1,6 +1,7 @@
 """A mistake on one rank raises on all, forwards and backwards, and leaves the group usable."""
 
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -97,7 +98,9 @@ def test_running_out_of_gpu_memory_on_one_rank_is_torchs_error_on_all(where, mak
 
     def step():
         ep = moempi.ExpertParallel(group.size, group)
-        layer = MoE(ep, 4, 1, lambda _: module("expert"), shared_expert=module("shared expert"))
+        shared = module("shared expert")
+        with warnings.catch_warnings(action="ignore"):  # Its router learns nothing.
+            layer = MoE(ep, 4, 1, lambda _: module("expert"), shared_expert=shared)
         return layer(torch.ones(3, 4))
 
     message = f"^rank {group.size - 1}: CUDA out of memory$"

@@ -137,6 +137,9 @@ def test_bad_input_on_one_rank_raises_on_all(group):
     layer, last, x = build(group, bias=torch.zeros(6)), group.size - 1, torch.ones(2, H)
     with pytest.raises(ValueError, match=rf"rank {last}: x has shape \(2, 3\)"):
         layer(x[:, :3] if group.rank == last else x)
+    for mask, error in (torch.ones(2), TypeError), (torch.ones(3, dtype=bool), ValueError):
+        with pytest.raises(error, match=f"rank {last}: mask has"):
+            layer(x, mask if group.rank == last else None)
     layer.bias = torch.zeros(5 if group.rank == last else 6)
     with pytest.raises(ValueError, match=f"rank {last}: bias has shape"):
         layer(x)
@@ -154,6 +157,11 @@ def test_bad_input_on_one_rank_raises_on_all(group):
         ({"hidden_size": 0}, ValueError, "hidden_size is 0"),
         ({"scale": 1}, TypeError, "scale is no option of MoE"),
         ({"shared_expert": torch.tanh}, TypeError, "shared_expert is of type"),
+        ({"router": torch.tanh}, TypeError, "router is of type"),
+        ({"experts": nn.Tanh()}, TypeError, "pass one of make_expert and experts"),
+        ({"make_expert": None}, TypeError, "pass one of make_expert and experts"),
+        ({"chunks": 0}, ValueError, "chunks is 0"),
+        ({"chunks": 2, "capacity": 5}, ValueError, "capacity limits a whole batch"),
         ({"make_expert": lambda expert: None}, TypeError, r"make_expert\(0\) returned"),
     ],
 )

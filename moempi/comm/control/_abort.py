@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import io
 import os
 import signal
 import sys
@@ -40,6 +41,9 @@ def abort_on_uncaught_error() -> None:
     rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(sys.stderr, io.StringIO):
+            # torch.distributed's hook collects this one's text, to print it if this one returns.
+            sys.stderr = sys.__stderr__
         try:
             previous(kind, error, trace)
         except BaseException:

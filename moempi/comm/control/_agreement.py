@@ -4,10 +4,10 @@ The *opening round* is an all-to-all of headers, which have one width whatever t
 
     digest of the signature | serial number of the handle | flags | numbers for that peer ...
 
-Any later round is an all-reduce of the flags. Everyone sees the same digests and flags, so all come
-to the same conclusion. A rank that meets an error takes part in the next round with FAILED set, and
-only then do the ranks exchange the text that explains it. Rows move after the last round, so all
-that can fail, allocation included, comes before that.
+Any later round is an all-reduce of the flags, and of any totals. Everyone sees the same digests and
+flags, so all come to the same conclusion. A rank that meets an error takes part in the next round
+with FAILED set, and only then do the ranks exchange the text that explains it. Rows move after the
+last round, so all that can fail, allocation included, comes before that.
 """
 
 import functools
@@ -70,12 +70,22 @@ class Rounds:
         self.channel.check_round()
         return theirs
 
-    def join_flags(self, flags: int) -> int:
-        if self.mailbox is not None:
-            return self.mailbox.round(0, 0, flags) or 0
-        joined = int(self.channel.allreduce(np.array([flags], INT64), MPI.BOR)[0])
+    def join_flags(self, flags: int, totals: HostArray | None) -> int:
+        """The bitwise or of all ranks' flags. ``totals`` becomes that of their totals."""
+        mailbox = self.mailbox
+        if mailbox is not None and totals is None:
+            return mailbox.round(0, 0, flags) or 0
+        if mailbox is not None and totals is not None and len(totals) <= mailbox.widest:
+            shown = mailbox.post(totals[None])
+            flags = mailbox.round(0, 0, flags) or 0
+            np.bitwise_or.reduce(shown, out=totals)
+            return flags
+        mine = np.array([flags], INT64) if totals is None else np.append(flags, totals)
+        joined = self.channel.allreduce(mine, MPI.BOR)
         self.channel.check_round()
-        return joined
+        if totals is not None:
+            totals[:] = joined[1:]
+        return int(joined[0])
 
 
 class Agreement:
@@ -91,6 +101,10 @@ class Agreement:
     """Whether another round follows, in which an error can be made known."""
     signature: tuple[Signature, ...] = ()
     """What the opening round compares."""
+    totals: HostArray | None = None
+    """int64 numbers that later rounds spread: each is filled in by one rank, and is 0 on the rest.
+
+    Set it before the opening round, whose signature must settle how many there are."""
     _serial = 0
     _opened = False
 
@@ -145,7 +159,7 @@ class Agreement:
         """The last round."""
         self.open = False
         if self.channel.size > 1:
-            self.flags = self._rounds.join_flags(self.flags)
+            self.flags = self._rounds.join_flags(self.flags, self.totals)
             if self.flags & FAILED:
                 raise self._diagnose(None)
 
@@ -172,7 +186,7 @@ class Agreement:
         """Take part in the others' next round with an error, and return what all are to raise."""
         self.open = False
         if self._opened:
-            self._rounds.join_flags(FAILED)
+            self._rounds.join_flags(FAILED, self.totals)
         else:
             self._opened = True
             self.channel.begun += 1

@@ -127,6 +127,17 @@ def _two_best(keys: HostArray, first: int, size: int) -> tuple[Any, Any]:
 
 
 @inline
+def _next_best(keys: HostArray, first: int, size: int, last: Any, taken: int) -> Any:
+    """The key that follows the ``taken`` best, of which ``last`` is the least."""
+    below, as_good = zeros(keys) - np.inf, zeros(keys)
+    for expert in range(first, first + size):
+        key = _get(keys, expert)
+        as_good = where(key >= last, as_good + 1, as_good)
+        below = where((last > key) & (key > below), key, below)
+    return where(as_good > taken, last, below)
+
+
+@inline
 def _keep_groups(keys: HostArray, merits: HostArray, tiebreaks: HostArray, count: int) -> None:
     """Bar the experts outside the ``count`` groups of highest merit, then highest tiebreak."""
     for _ in range(count):
@@ -182,6 +193,7 @@ def _gate(
     normalize: bool,
     num_groups: int,
     topk_groups: int,
+    group_top: int,
     scaling: float,
 ) -> None:
     """Gate tiles ``start`` to ``stop``. ``bias`` and ``scores`` are empty if there are none."""
@@ -211,12 +223,14 @@ def _gate(
 
         if num_groups > 1:
             for group in range(num_groups):
-                best, second = _two_best(keys, group * group_size, group_size)
+                best, key = _two_best(keys, group * group_size, group_size)
                 _put(tiebreaks, group, zeros(tile) if len(bias) else best)
-                if not len(bias):
-                    best = _score(best, sigmoid, peak, total)
-                    second = _score(second, sigmoid, peak, total)
-                _put(merits, group, where(best + second > -np.inf, best + second, -np.inf))
+                merit = best if len(bias) else _score(best, sigmoid, peak, total)
+                for taken in range(1, group_top):
+                    if taken > 1:
+                        key = _next_best(keys, group * group_size, group_size, key, taken)
+                    merit = merit + (key if len(bias) else _score(key, sigmoid, peak, total))
+                _put(merits, group, where(merit > -np.inf, merit, -np.inf))
             _keep_groups(keys, merits, tiebreaks, topk_groups)
         _choose(keys, chosen, chosen_ids)
 

@@ -1,6 +1,6 @@
 // The top-k gate. A warp owns a token, and lists its logits in shared memory. For softmax's sum,
 // lane j owns the columns c with c % 32 == j, and shuffles add the lanes up by one fixed tree. A
-// team of lanes rates each group by its two best keys, which have no order. Groups and then experts
+// team of lanes rates each group by its best keys, added from the best down. Groups and then experts
 // are chosen as ranking.cuh describes: key and id order them totally, so there is one result.
 #include "packed.cuh"
 #include "ranking.cuh"
@@ -139,11 +139,30 @@ struct Groups {
   }
 };
 
+// The key that follows a group's `taken` best, of which `last` is the least.
+template <class T>
+__device__ __forceinline__ T next_best(const T* keys, Groups groups, int group, T last, int taken) {
+  T below = lowest();
+  int as_good = 0;
+  if (group < groups.count) {
+    groups.for_members(group, [&](int expert) {
+      if (keys[expert] >= last) ++as_good;
+      else below = max(below, keys[expert]);
+    });
+  }
+#pragma unroll 1
+  for (int n = groups.team / 2; n; n /= 2) {
+    as_good += __shfl_xor_sync(ALL_LANES, as_good, n);
+    below = max(below, __shfl_xor_sync(ALL_LANES, below, n));
+  }
+  return as_good > taken ? last : below;
+}
+
 // Bars the experts outside the `count` best groups. The list has room for their merits and
 // tiebreaks after the keys.
 template <class T>
-__device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, Scorer<T> score,
-                                            bool biased) {
+__device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, int top,
+                                            Scorer<T> score, bool biased) {
   T* const merits = keys + groups.count * groups.size;
   T* const tiebreaks = merits + groups.count;
   // All teams go round together, for the sake of the shuffles.
@@ -160,8 +179,14 @@ __device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, S
       second = max(second, __shfl_xor_sync(ALL_LANES, second, n));
       take(__shfl_xor_sync(ALL_LANES, best, n));
     }
+    T merit = biased ? best : score(best), key = second;
+#pragma unroll 1
+    for (int taken = 1; taken < top; ++taken) {
+      if (taken > 1) key = next_best(keys, groups, group, key, taken);
+      merit += biased ? key : score(key);
+    }
     if (group < groups.count && groups.rank == 0) {
-      merits[group] = no_nan(biased ? best + second : score(best) + score(second));
+      merits[group] = no_nan(merit);
       tiebreaks[group] = biased ? 0 : best;
     }
   }
@@ -181,8 +206,8 @@ template <class Format, class T = typename Format::Wide>
 __global__ void __launch_bounds__(WARP * GATE_WARPS, sizeof(T) == 4 ? 10 : 6)
     topk_gate(const typename Format::Stored* __restrict__ logits, i64 num_tokens, i64 num_experts,
               const T* __restrict__ bias, i64 k, i64 sigmoid, i64 normalize, i64 num_groups,
-              i64 topk_groups, T scaling, i64 vector_width, i64 list_length, T* spill,
-              int* __restrict__ ids, T* __restrict__ weights, T* __restrict__ scores) {
+              i64 topk_groups, i64 group_top, T scaling, i64 vector_width, i64 list_length,
+              T* spill, int* __restrict__ ids, T* __restrict__ weights, T* __restrict__ scores) {
   __shared__ Vector<T, 4> lists[GATE_WARPS][SHARED_LIST / 4];
   const int lane = threadIdx.x, width = int(num_experts);
   const u32 warp = blockIdx.x * GATE_WARPS + threadIdx.y;
@@ -210,7 +235,8 @@ __global__ void __launch_bounds__(WARP * GATE_WARPS, sizeof(T) == 4 ? 10 : 6)
         __syncwarp();
       }
       if (num_groups > 1) {
-        keep_groups(keys, Groups(width, int(num_groups)), int(topk_groups), score, bias != nullptr);
+        keep_groups(keys, Groups(width, int(num_groups)), int(topk_groups), int(group_top), score,
+                    bias != nullptr);
       }
 
       // Slot j belongs to lane j % 32. Its last weight waits for the sum in a register.

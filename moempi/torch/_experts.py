@@ -1,0 +1,80 @@
+"""The modules inside a ``MoE``: how they are held, checked and run."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from moempi.parallel._batch import Batch
+from moempi.torch._ranks import is_sharded
+
+
+class SeparateExperts(nn.ModuleDict):
+    """A module for each local expert, under its global id."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        rows: Tensor = batch.x
+        # One split has one backward step, where each slice would fill a tensor of all the rows.
+        padding = np.diff(batch.offsets) - batch.counts
+        sizes = list(itertools.chain(*zip(batch.counts.tolist(), padding.tolist(), strict=True)))
+        if not sizes:
+            return rows
+        # To autograd these are no views, so an expert may write to its piece.
+        pieces = list(rows.unsafe_split_with_sizes(sizes))
+        for index, expert in enumerate(batch.handle.experts.local_experts):
+            # An expert with no rows still runs in grad mode, so that its gradients are zeros.
+            if sizes[2 * index] or torch.is_grad_enabled():
+                piece = pieces[2 * index]
+                pieces[2 * index] = like_rows(f"expert {expert}", self[str(expert)](piece), piece)
+        return torch.cat(pieces)
+
+
+def check_module(what: str, module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{what} of type {type(module).__name__}; it must be a torch.nn.Module")
+
+
+def check_result(name: str, out: object, shape: tuple[int, ...]) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{name} returned a {type(out).__name__}; it must return a tensor")
+    first = int(torch.compiler.is_compiling())  # A graph does not know the number of rows.
+    if out.shape[first:] != shape[first:]:
+        raise ValueError(f"{name} returned shape {tuple(out.shape)}; it must be {tuple(shape)}")
+
+
+def like_rows(name: str, out: Tensor, rows: Tensor) -> Tensor:
+    """A module's result in its input's dtype, which is all that a rank with no experts can know."""
+    check_result(name, out, rows.shape)
+    return out.to(rows.dtype)
+
+
+def name_for(experts: nn.Module, local_experts: list[int]) -> str:
+    """What to register the experts as, so that no key means two things on two ranks.
+
+    ``torch.distributed.checkpoint`` takes equal keys for copies, and would keep only one of them.
+    """
+    ids = set(map(str, local_experts))
+    if all(key.partition(".")[0] in ids for key in experts.state_dict()):
+        return "experts"
+    if local_experts and local_experts[-1] - local_experts[0] == len(local_experts) - 1:
+        return f"experts_{local_experts[0]}to{local_experts[-1]}"
+    return "_".join(["experts", *map(str, local_experts)])
+
+
+def logits_of(router: nn.Module, tokens: Tensor, num_experts: int) -> Tensor:
+    """In float32 at least, since rounding would change the choice of experts."""
+    parameters = {name: it for name, it in router.named_parameters() if it.is_floating_point()}
+    dtypes = [it.dtype for it in parameters.values()] or [tokens.dtype]
+    wide = torch.float64 if torch.float64 in dtypes else torch.float32
+    widened = {
+        name: it.to(wide)
+        for name, it in parameters.items()
+        if it.dtype != wide and not is_sharded(it)
+    }
+    # The experts get the same tokens, so a router of the user's must not write to them.
+    x = tokens.to(wide, copy=type(router) is not nn.Linear)
+    with torch.autocast(tokens.device.type, enabled=False):
+        logits: Tensor = torch.func.functional_call(router, widened, (x,)) if widened else router(x)
+    check_result("router", logits, (len(tokens), num_experts))
+    return logits.to(wide)

@@ -1,0 +1,106 @@
+"""SwiGLU experts that run as grouped matrix products."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from moempi.devices._arguments import as_int
+from moempi.parallel._batch import Batch, FixedBatch
+from moempi.parallel._layer import ExpertParallel
+from moempi.torch._grouped_linear import grouped_linear, lie_stacked
+from moempi.torch._library import TracedBatch
+from moempi.torch._ranks import state_of_layer
+from moempi.torch._start import draw_seed, seeded
+
+_NAMES = ("gate_up_proj", "down_proj")
+
+
+class GroupedSwiGLU(nn.Module):
+    """This rank's experts, each ``down(silu(gate(x)) * up(x))``, with no biases.
+
+    The weights lie stacked in memory. Each expert's are also parameters of their own, under its
+    global id, so that optimizers and checkpoints know whose they are: ``5.gate_up_proj`` is
+    ``[2 * I, H]`` with the gate first, and ``5.down_proj`` is ``[H, I]``. They start as
+    ``nn.Linear``'s would, under a seed that follows from the generator and the expert's id.
+
+    Args:
+        ep: The layer.
+        hidden_size: H.
+        intermediate_size: I.
+    """
+
+    def __init__(self, ep: ExpertParallel, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        state_of_layer(ep)
+        self.ep = ep
+        self.hidden_size = width = as_int("hidden_size", hidden_size, 1)
+        self.intermediate_size = inner = as_int("intermediate_size", intermediate_size, 1)
+        count = len(ep.local_experts)
+        stacks = torch.empty(count, 2 * inner, width), torch.empty(count, width, inner)
+        for index, expert in enumerate(ep.local_experts):
+            self.add_module(str(expert), holder := nn.Module())
+            for name, stack in zip(_NAMES, stacks, strict=True):
+                holder.register_parameter(name, nn.Parameter(stack[index].data))
+        self.register_load_state_dict_post_hook(_restack)  # type: ignore[no-untyped-call]
+        if not stacks[0].is_meta:
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        seed = draw_seed()
+        for expert, holder in self.named_children():
+            with seeded(seed + int(expert)):
+                for weight in holder.parameters():
+                    nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The ``[R, H]`` results of a batch's rows, computed in their dtype, or in autocast's."""
+        if not isinstance(batch, Batch):
+            raise TypeError(f"batch is of type {type(batch).__name__}; pass dispatch's result")
+        rows: Tensor = batch.x
+        if batch.scale is not None or rows.shape[1] != self.hidden_size:
+            raise ValueError(f"pass a batch of unscaled rows of width {self.hidden_size}")
+        if isinstance(batch, TracedBatch):
+            offsets, fits = batch._offsets, len(batch._counts) == len(self._modules)
+        else:
+            offsets = None if isinstance(batch, FixedBatch) else torch.from_numpy(batch.offsets)
+            fits = batch.handle.experts.local_experts == self.ep.local_experts
+        if not fits:
+            raise ValueError("the batch has other experts' rows; pass one from this module's ep")
+        if not self._modules:
+            return rows
+        x, kind = rows, rows.device.type
+        if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
+            x = rows.to(torch.get_autocast_dtype(kind))
+        runs = batch.device_offsets, offsets
+        gate, up = grouped_linear(x, self._weights(_NAMES[0]), *runs).chunk(2, dim=1)
+        out = grouped_linear(nn.functional.silu(gate) * up, self._weights(_NAMES[1]), *runs)
+        return out.to(rows.dtype)
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"
+
+    def _weights(self, name: str) -> list[Tensor]:
+        return [getattr(holder, name) for holder in self._modules.values()]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        _restack(self)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _restack(self)
+
+
+@torch.no_grad()
+def _restack(module: GroupedSwiGLU, *_: object) -> None:
+    """Casting and copying give each parameter memory of its own. Then each call would copy them."""
+    for name in _NAMES:
+        weights = module._weights(name)
+        plain = all(type(it) is nn.Parameter and not it.is_meta for it in weights)
+        if weights and plain and not lie_stacked(weights):
+            for weight, place in zip(weights, torch.stack(weights), strict=True):
+                weight.data = place

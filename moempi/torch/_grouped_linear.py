@@ -1,0 +1,168 @@
+"""A matrix for each expert, applied to that expert's run of rows."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moempi.torch._ranks import node
+
+_ALIGNMENT = 16
+"""Bytes that torch's grouped product needs in addresses and strides."""
+
+
+def grouped_linear(
+    rows: Tensor, weights: list[Tensor], device_offsets: Tensor, offsets: Tensor | None
+) -> Tensor:
+    """``[R, N]`` products of ``[R, K]`` rows and ``[N, K]`` weights, in the rows' dtype.
+
+    Args:
+        offsets: ``device_offsets`` on the host, if that is known without waiting.
+    """
+    out: Tensor
+    if torch.compiler.is_compiling():
+        out = _linear_op(rows, weights, device_offsets, offsets)
+    else:  # A custom op's Python would go through the weights several times.
+        out = node(_Linear, rows, device_offsets, offsets, *weights)
+    return out
+
+
+def lie_stacked(weights: Sequence[Tensor]) -> bool:
+    """Whether tensors of one shape follow each other in one allocation."""
+    first, step = weights[0], weights[0].nbytes
+    room = first.untyped_storage().nbytes() - first.storage_offset() * first.itemsize
+    return room >= step * len(weights) and all(
+        weight.data_ptr() == address and weight.is_contiguous()
+        for weight, address in zip(weights, itertools.count(first.data_ptr(), step))
+    )
+
+
+def _stack(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    first = weights[0].detach()
+    if not lie_stacked(weights):
+        return torch.stack(tuple(weights)).to(dtype)
+    return first.as_strided((len(weights), *first.shape), (first.numel(), *first.stride())).to(
+        dtype
+    )
+
+
+def _has_kernel(*operands: Tensor) -> bool:
+    """Whether torch multiplies these in one call. Where it cannot on a GPU, it would wait."""
+    first = operands[0]
+    if not hasattr(torch.nn.functional, "grouped_mm"):
+        return False
+    if first.is_cuda:
+        major, _ = torch.cuda.get_device_capability(first.device)
+        if first.dtype != torch.bfloat16 or major not in (9, 10):
+            return False
+    return first.dtype != torch.float64 and all(
+        it.numel() and (it.data_ptr() | max(it.stride()[-2:]) * it.itemsize) % _ALIGNMENT == 0
+        for it in operands
+    )
+
+
+def _runs(device_offsets: Tensor, offsets: Tensor | None) -> list[slice]:
+    bounds = (device_offsets if offsets is None else offsets).tolist()
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+def _multiply(
+    rows: Tensor, stack: Tensor, device_offsets: Tensor, offsets: Tensor | None
+) -> Tensor:
+    """By an ``[L, K, N]`` stack."""
+    rows = rows.contiguous()
+    if stack.shape[2] * stack.itemsize % _ALIGNMENT == 0 and _has_kernel(rows, stack):
+        return torch.nn.functional.grouped_mm(rows, stack, offs=device_offsets[1:])
+    out = rows.new_empty((len(rows), stack.shape[2]))
+    for run, matrix in zip(_runs(device_offsets, offsets), stack, strict=True):
+        if run.stop > run.start:
+            torch.mm(rows[run], matrix, out=out[run])
+    return out
+
+
+def _linear(
+    rows: Tensor, weights: list[Tensor], device_offsets: Tensor, offsets: Tensor | None
+) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        return _multiply(rows, _stack(weights, rows.dtype).mT, device_offsets, offsets)
+
+
+def _rows_backward(
+    grad: Tensor, weights: list[Tensor], device_offsets: Tensor, offsets: Tensor | None
+) -> Tensor:
+    with torch.autocast(grad.device.type, enabled=False):
+        return _multiply(grad, _stack(weights, grad.dtype), device_offsets, offsets)
+
+
+def _weights_backward(
+    grad: Tensor, rows: Tensor, device_offsets: Tensor, offsets: Tensor | None
+) -> Tensor:
+    """``[L, N, K]``, zero for an expert with no rows."""
+    grad, rows = grad.contiguous(), rows.contiguous()
+    with torch.autocast(grad.device.type, enabled=False):
+        if _has_kernel(grad, rows):
+            return torch.nn.functional.grouped_mm(grad.T, rows, offs=device_offsets[1:])
+        out = rows.new_empty((len(device_offsets) - 1, grad.shape[1], rows.shape[1]))
+        for run, matrix in zip(_runs(device_offsets, offsets), out, strict=True):
+            torch.mm(grad[run].T, rows[run], out=matrix)
+        return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        rows, device_offsets, offsets, *weights = given
+        ctx.save_for_backward(*given)
+        return _linear(rows, weights, device_offsets, offsets)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, device_offsets, offsets, *weights = ctx.saved_tensors
+        grad_rows, grad_weights = None, [None] * len(weights)
+        if ctx.needs_input_grad[0]:
+            grad_rows = _rows_backward(grad, weights, device_offsets, offsets)
+        if any(ctx.needs_input_grad[3:]):
+            stack = _weights_backward(grad, rows, device_offsets, offsets)
+            grad_weights = list(stack.to(weights[0].dtype).unbind())  # type: ignore[arg-type]
+        return grad_rows, None, None, *grad_weights
+
+
+_linear_op = torch.library.custom_op("moempi::grouped_linear", _linear, mutates_args=())
+_rows_op = torch.library.custom_op(
+    "moempi::grouped_linear_rows_backward", _rows_backward, mutates_args=()
+)
+_weights_op = torch.library.custom_op(
+    "moempi::grouped_linear_weights_backward", _weights_backward, mutates_args=()
+)
+
+
+@_linear_op.register_fake
+def _(rows: Tensor, weights: list[Tensor], *offsets: object) -> Tensor:
+    return rows.new_empty((rows.shape[0], weights[0].shape[0]))
+
+
+@_rows_op.register_fake
+def _(grad: Tensor, weights: list[Tensor], *offsets: object) -> Tensor:
+    return grad.new_empty((grad.shape[0], weights[0].shape[1]))
+
+
+@_weights_op.register_fake
+def _(grad: Tensor, rows: Tensor, device_offsets: Tensor, offsets: object) -> Tensor:
+    return rows.new_empty((device_offsets.shape[0] - 1, grad.shape[1], rows.shape[1]))
+
+
+def _setup(ctx: Any, inputs: Any, output: Tensor) -> None:
+    rows, weights, device_offsets, offsets = inputs
+    ctx.save_for_backward(rows, device_offsets, offsets, *weights)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    rows, device_offsets, offsets, *weights = ctx.saved_tensors
+    stack = _weights_op(grad, rows, device_offsets, offsets).to(weights[0].dtype)
+    return _rows_op(grad, weights, device_offsets, offsets), list(stack.unbind()), None, None
+
+
+_linear_op.register_autograd(_gradients, setup_context=_setup)

@@ -1,0 +1,279 @@
+"""``dispatch`` and ``combine`` as ``torch.library`` custom ops, which ``torch.compile`` captures.
+
+A graph passes only tensors, so a layer and a handle each travel as a number in a host tensor. A
+graph also cannot change with other ranks' flags: in grad mode it always has a backward pass, and
+tells the others so. Its collectives are the eager calls', so ranks may mix the two.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moempi.comm._state import GroupState
+from moempi.devices._dtypes import INT64, HostArray
+from moempi.ops._fp8 import dequantize_fp8
+from moempi.parallel._batch import Batch
+from moempi.parallel._combine import Combine
+from moempi.parallel._layer import ExpertParallel, numbered
+from moempi.parallel._plan import Handle
+from moempi.torch._combine import backward_task
+from moempi.torch._dispatch import SUMMABLE, Arrived, LinkedBatch, Request
+from moempi.torch._nodes import Flagged, operation_name
+from moempi.torch._ranks import eager, errors_shared
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+_numbers = itertools.count()
+_batches: weakref.WeakValueDictionary[int, Arrived] = weakref.WeakValueDictionary()
+"""Each lives as long as the storage of the tensor that holds its number."""
+
+
+class TracedBatch(LinkedBatch):
+    """Reading what is not a tensor breaks the graph."""
+
+    __slots__ = ("_counts", "_handle", "_offsets")
+
+    def __init__(self, *fields: Tensor) -> None:
+        self.x, self.weights, self._link, self.topk_idx, self.device_offsets = fields[:5]
+        self._offsets, self._counts, self._handle = fields[5:]
+        self.scale = None
+
+    @property
+    def offsets(self) -> HostArray:  # type: ignore[override]
+        return self._offsets.numpy()
+
+    @property
+    def counts(self) -> HostArray:  # type: ignore[override]
+        return self._counts.numpy()
+
+    @property
+    def handle(self) -> Handle:  # type: ignore[override]
+        return _find(self._handle).handle
+
+    @eager
+    def segments(self) -> Iterator[tuple[int, slice]]:
+        return iter(list(Batch.segments(self)))
+
+    def takes(self, y: object) -> bool:
+        """Whether its combine can be traced: not if only that is in grad mode."""
+        return isinstance(y, Tensor) and (self._link.requires_grad or not torch.is_grad_enabled())
+
+
+def traceable(request: Request) -> bool:
+    ep, x, ids, weights, _, options, _ = request
+    return (
+        isinstance(ep, ExpertParallel)
+        and all(isinstance(it, Tensor) and it.ndim > 0 for it in (x, ids, weights))
+        and x.dtype in SUMMABLE
+        and ids.dtype in (torch.int32, torch.int64)
+        and all(name in ("capacity", "drop") for name in options)
+    )
+
+
+def traced_dispatch(request: Request, *, with_load: bool) -> tuple[TracedBatch, Tensor]:
+    """The batch, and on the host all ranks' ``[E]`` slots, or nothing."""
+    ep, x, ids, weights, fp8, options, _ = request
+    *fields, load = _dispatch(
+        x,
+        ids,
+        weights,
+        _ANCHOR if torch.is_grad_enabled() else None,
+        torch.from_numpy(ep._number),
+        len(ep.local_experts),
+        ep.num_experts if with_load else 0,
+        fp8,
+        options.get("capacity"),
+        options.get("drop", "position"),
+    )
+    return TracedBatch(*fields), load
+
+
+def traced_combine(ep: ExpertParallel, y: Tensor, batch: TracedBatch, weighted: bool) -> Tensor:
+    layer, tracking = torch.from_numpy(ep._number), torch.is_grad_enabled()
+    out: Tensor = _combine(y, batch._link, layer, batch._handle, weighted, tracking)
+    return out
+
+
+@eager
+def _find(handle: Tensor) -> Arrived:
+    arrived = _batches.get(int(handle))
+    if arrived is None:
+        raise RuntimeError(
+            "a compiled dispatch's handle has been freed; saved-tensor hooks must keep host "
+            "tensors, and not copies of them"
+        )
+    return arrived
+
+
+def _run(state: GroupState, operation: str, task: Any) -> tuple[Any, list[bool]]:
+    with torch.no_grad():
+        return state.run(operation, lambda call: task().run(call))
+
+
+def _on_host(numbers: HostArray) -> Tensor:
+    return torch.tensor(numbers, device="cpu")
+
+
+@torch.library.custom_op("moempi::dispatch", mutates_args=())
+def _dispatch(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    anchor: Tensor | None,
+    layer: Tensor,
+    num_local: int,
+    num_loads: int,
+    fp8: bool,
+    capacity: int | None,
+    drop: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    ep, tracking, load = numbered[int(layer)], anchor is not None, np.zeros(num_loads, INT64)
+    options = {"capacity": capacity, "drop": drop}
+    request = Request(ep, x, topk_idx, topk_weights, fp8, options, load if num_loads else None)
+    operation = operation_name("dispatch", tracking)
+    batch, _ = _run(ep._state, operation, lambda: request.task(tracking, [tracking] * 2))
+    with errors_shared(ep._state, "dispatch"):
+        if fp8:
+            batch.x = dequantize_fp8(batch.x, batch.scale, x.dtype)
+        handle = torch.tensor(number := next(_numbers), device="cpu")
+        _batches[number] = vars(handle.untyped_storage())["arrived"] = Arrived.of(ep, batch, True)
+        link = batch.weights.new_zeros(topk_weights.shape)
+    runs = _on_host(batch.offsets), _on_host(batch.counts)
+    routes = link, batch.topk_idx, batch.device_offsets
+    return batch.x, batch.weights, *routes, *runs, handle, _on_host(load)
+
+
+@_dispatch.register_fake
+def _(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    anchor: Tensor | None,
+    layer: Tensor,
+    num_local: int,
+    num_loads: int,
+    *options: object,
+) -> tuple[Tensor, ...]:
+    rows = torch.library.get_ctx().new_dynamic_size()
+    wide = torch.promote_types(topk_weights.dtype, torch.float32)
+    return (
+        x.new_empty((rows, x.shape[-1])),
+        x.new_empty(rows, dtype=wide),
+        x.new_empty(topk_weights.shape, dtype=wide),
+        topk_idx.new_empty(topk_idx.shape),
+        x.new_empty(num_local + 1, dtype=torch.int32),
+        *(layer.new_empty(shape) for shape in (num_local + 1, num_local, (), num_loads)),
+    )
+
+
+def _setup_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.width, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
+    ctx.save_for_backward(output[2], output[7])
+    ctx.set_materialize_grads(False)
+
+
+def _dispatch_gradients(
+    ctx: Any, grad_rows: Tensor | None, grad_weights: Tensor | None, linked: Tensor | None, *_: None
+) -> tuple[Tensor | None, ...]:
+    given = grad_rows, grad_weights, linked, *ctx.saved_tensors, ctx.width, ctx.dtype
+    grad_x, grad_topk, grad_anchor = _dispatch_backward(*given)
+    return grad_x, None, grad_topk, grad_anchor if ctx.needs_input_grad[3] else None, *[None] * 6
+
+
+_dispatch.register_autograd(_dispatch_gradients, setup_context=_setup_dispatch)
+
+
+@torch.library.custom_op("moempi::dispatch_backward", mutates_args=())
+def _dispatch_backward(
+    grad_rows: Tensor | None,
+    grad_weights: Tensor | None,
+    linked: Tensor | None,
+    link: Tensor,
+    handle: Tensor,
+    width: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The anchor's gradient keeps this in the graph, and through ``linked`` each combine's too."""
+    arrived = _find(handle)
+    (grad_x, _), (_, weights_used) = _run(
+        arrived.ep._state, "dispatch_backward", lambda: arrived.task(grad_rows, grad_weights)
+    )
+    grad_topk = arrived.weights_backward(grad_weights) if weights_used else torch.zeros_like(link)
+    return (
+        grad_x,
+        grad_topk if linked is None else grad_topk.add_(linked),
+        torch.empty(0, device="cpu"),
+    )
+
+
+@_dispatch_backward.register_fake
+def _(*given: Any) -> tuple[Tensor, ...]:
+    link, handle, width, dtype = given[3:]
+    grad_x = link.new_empty((*link.shape[:-1], width), dtype=dtype)
+    return grad_x, link.new_empty(link.shape), handle.new_empty(0, dtype=torch.get_default_dtype())
+
+
+@torch.library.custom_op("moempi::combine", mutates_args=())
+def _combine(
+    y: Tensor, link: Tensor, layer: Tensor, handle: Tensor, weighted: bool, tracking: bool
+) -> Tensor:
+    ep = numbered[int(layer)]
+
+    def task() -> Flagged:
+        return Flagged(Combine(ep._layer, y, _find(handle).handle, weighted), [tracking], None)
+
+    out: Tensor = _run(ep._state, operation_name("combine", tracking), task)[0]
+    return out
+
+
+@_combine.register_fake
+def _(y: Tensor, link: Tensor, *given: object) -> Tensor:
+    return y.new_empty((*link.shape[:-1], *y.shape[1:]))
+
+
+def _setup_combine(ctx: Any, inputs: Any, output: Tensor) -> None:
+    y, link, _, handle, ctx.weighted, _ = inputs
+    ctx.rows = y.shape[0]
+    ctx.save_for_backward(y if ctx.weighted else None, link, handle)
+
+
+def _combine_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    return *_combine_backward(grad_out, *ctx.saved_tensors, ctx.rows), None, None, None, None
+
+
+_combine.register_autograd(_combine_gradients, setup_context=_setup_combine)
+
+
+@torch.library.custom_op("moempi::combine_backward", mutates_args=())
+def _combine_backward(
+    grad_out: Tensor, y: Tensor | None, link: Tensor, handle: Tensor, rows: int
+) -> tuple[Tensor, Tensor]:
+    arrived = _find(handle)
+    (grad_y, grad_topk), _ = _run(
+        arrived.ep._state,
+        "combine_backward",
+        lambda: backward_task(arrived.ep, arrived.handle, grad_out, y),
+    )
+    return grad_y, torch.zeros_like(link) if grad_topk is None else grad_topk
+
+
+@_combine_backward.register_fake
+def _(
+    grad_out: Tensor, y: Tensor | None, link: Tensor, handle: Tensor, rows: int
+) -> tuple[Tensor, Tensor]:
+    return grad_out.new_empty((rows, grad_out.shape[-1])), link.new_empty(link.shape)
+
+
+# Ranks may compile different graphs. As effects, their collectives are neither moved nor dropped.
+# Inductor takes no effect whose result has a size of its own. So a dispatch is held in place only
+# by its combine, in which the ranks compare their handles.
+if hasattr(_dispatch, "register_effect"):
+    from torch._library.effects import EffectType
+
+    for _op in (_dispatch_backward, _combine, _combine_backward):
+        _op.register_effect(EffectType.ORDERED)

@@ -1,0 +1,191 @@
+"""Which of a model's parameters are experts', and which other ranks hold each of them."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moempi.comm.control._diagnosis import shared
+from moempi.parallel._layer import ExpertParallel
+from moempi.torch._grouped import GroupedSwiGLU
+from moempi.torch._module import MoE
+from moempi.torch._ranks import is_sharded, members_among
+from moempi.torch._wrappers import FSDP_REMEDY, check_ddp
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
+
+_SAMPLE = 256
+"""How many of a weight's values show whether two copies of it are equal."""
+
+
+def expert_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
+    """The parameters that differ between ranks, which DDP and FSDP2 must leave alone.
+
+    They are those of each ``MoE``'s experts and each ``GroupedSwiGLU``, and those whose attribute
+    ``allreduce`` is False. One that is also used outside the experts is not among them.
+
+    Returns:
+        Their names, by parameter. So it iterates as parameters, for an optimizer or for
+        ``fully_shard``'s ``ignored_params``, and its values are the names that DDP takes.
+    """
+    _, experts = _split(model, list(_layers(model)))
+    return {parameter: name for parameter, (name, _) in experts.items()}
+
+
+class _Layer(NamedTuple):
+    name: str
+    ep: ExpertParallel
+    prefix: str
+    experts: nn.Module
+
+
+def _layers(model: nn.Module) -> Iterator[_Layer]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
+    inside: tuple[str, ...] = ()
+    for name, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}." if name else ""
+        if isinstance(module, MoE):
+            held = next(key for key, child in module._modules.items() if child is module.experts)
+            inside = (f"{prefix}{held}.",)
+            yield _Layer(name or "model", module.ep, inside[0], module.experts)
+        elif isinstance(module, GroupedSwiGLU) and not prefix.startswith(inside):
+            yield _Layer(name or "model", module.ep, prefix, module)
+
+
+def _split(
+    model: nn.Module, layers: list[_Layer]
+) -> tuple[dict[nn.Parameter, str], dict[nn.Parameter, tuple[str, _Layer | None]]]:
+    """The dense parameters' names, and the experts' names and layers."""
+    owners = {
+        name: layer
+        for layer in layers
+        for name, _ in layer.experts.named_parameters(layer.prefix[:-1], remove_duplicate=False)
+    }
+    dense: dict[nn.Parameter, str] = {}
+    experts: dict[nn.Parameter, tuple[str, _Layer | None]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in owners or not getattr(parameter, "allreduce", True):
+            experts.setdefault(parameter, (name, owners.get(name)))
+        else:
+            dense.setdefault(parameter, name)
+    return dense, {parameter: it for parameter, it in experts.items() if parameter not in dense}
+
+
+class Copies(NamedTuple):
+    """What the ranks have told each other of their experts."""
+
+    serial: int
+    layout: object
+    """What was true of this rank then."""
+    holders: dict[str, tuple[int, ...]]
+    """By name, the ranks that hold a parameter. All ranks list them in one order."""
+
+
+_copies: weakref.WeakKeyDictionary[nn.Module, Copies] = weakref.WeakKeyDictionary()
+
+
+class Parameters:
+    """A model's parameters, by how the ranks of a group hold them."""
+
+    def __init__(self, model: nn.Module, state: GroupState) -> None:
+        layers = list(_layers(model))
+        dense, experts = _split(model, layers)
+        self._model, self._state = model, state
+        self._members = {it.name: members_among(it.ep._state, state, it.name) for it in layers}
+        self.replicated = {name: it for it, name in dense.items() if not is_sharded(it)}
+        self.sharded = {name: it for it, name in dense.items() if is_sharded(it)}
+        self.experts = {name: it for it, (name, _) in experts.items()}
+        self._copied = {
+            name: layer.name
+            for name, layer in experts.values()
+            if layer is not None and layer.ep._state.size < state.size
+        }
+        """The layers of the experts' parameters that other ranks hold too."""
+        self.has_copies = any(layer.ep._state.size < state.size for layer in layers)
+        self.averaged: set[nn.Parameter] = set()
+        """Those whose gradients DDP has averaged over these ranks."""
+
+        if any(map(is_sharded, experts)):
+            raise RuntimeError(FSDP_REMEDY)
+        for name, parameter in self.sharded.items():
+            _check_mesh(name, parameter, state)
+        for ddp in model.modules():
+            if isinstance(ddp, DistributedDataParallel):
+                for layer in layers:
+                    if layer.ep._state.size > 1:
+                        check_ddp(ddp, layer.experts)
+                if ddp.require_forward_param_sync and ddp.process_group.size() == state.size:
+                    self.averaged.update(ddp._module_parameters)
+        # Round a group of one rank, DDP may manage the experts as well.
+        self.replicated |= {
+            name: self.experts.pop(name) for it, (name, _) in experts.items() if it in self.averaged
+        }
+        self._copied = {name: it for name, it in self._copied.items() if name in self.experts}
+        self._layout = state._number, self._members, list(self._copied)
+
+    @property
+    def serial(self) -> int:
+        """Equal on all ranks, and not 0, if what they know of each other's experts still holds."""
+        known = _copies.get(self._model)
+        return known.serial if known is not None and known.layout == self._layout else 0
+
+    def holders(self, call: Collective, serials: list[int]) -> dict[str, tuple[int, ...]]:
+        """``Copies.holders``, straight after a round that has swapped every rank's ``serial``."""
+        if not self.has_copies:
+            return {}
+        if 0 in serials or len(set(serials)) > 1:
+            mine = {name: (it, _sample(self.experts[name])) for name, it in self._copied.items()}
+            leads = [name for name, ranks in self._members.items() if ranks[0] == self._state.rank]
+            holders = _match(call.channel.allgather((leads, mine)))
+            _copies[self._model] = Copies(call.channel.begun, self._layout, holders)
+        return _copies[self._model].holders
+
+
+def _check_mesh(name: str, parameter: Any, state: GroupState) -> None:
+    if (size := parameter.device_mesh.size()) != state.size:
+        raise ValueError(
+            f"{name} is sharded over {size} ranks, but group has {state.size}; pass all ranks that "
+            "train the model to both fully_shard and this call"
+        )
+
+
+def _sample(parameter: nn.Parameter) -> str:
+    values = parameter.detach().reshape(-1)[:_SAMPLE].cpu()
+    digest = hashlib.blake2b(bytes(values.view(torch.uint8).tolist()), digest_size=8).hexdigest()
+    return f"{tuple(parameter.shape)} {parameter.dtype} {digest}"
+
+
+def _match(reports: list[Any]) -> dict[str, tuple[int, ...]]:
+    """Every rank has the same reports, and so raises the same error."""
+    copies = Counter(layer for leads, _ in reports for layer in leads)
+    holders: dict[str, list[int]] = {}
+    for rank, (_, experts) in enumerate(reports):
+        for name in experts:
+            holders.setdefault(name, []).append(rank)
+    for name, ranks in holders.items():
+        layer, sample = reports[ranks[0]][1][name]
+        if len(ranks) != copies[layer]:
+            raise shared(
+                ValueError(
+                    f"group holds {copies[layer]} copies of {layer}, but {name} is on "
+                    f"{len(ranks)} of its ranks; give each copy the same experts and placement"
+                )
+            )
+        if any(reports[rank][1][name][1] != sample for rank in ranks):
+            raise shared(
+                ValueError(
+                    f"the copies of {name} on ranks {ranks} differ; seed all ranks alike before "
+                    "making the model, or pass a group with only one model's ranks"
+                )
+            )
+    return {name: tuple(ranks) for name, ranks in holders.items()}

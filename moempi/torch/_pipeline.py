@@ -1,0 +1,72 @@
+"""The way of a ``MoE``'s tokens to their experts and back: in one piece, or in a pipeline."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moempi.devices._dtypes import INT64
+from moempi.parallel._batch import Batch
+from moempi.torch._combine import eager_combine
+from moempi.torch._dispatch import Request, eager_dispatch
+from moempi.torch._library import traced_combine, traced_dispatch
+from moempi.torch._nodes import Chain
+
+
+class Returned(NamedTuple):
+    out: Tensor
+    load: Tensor
+    """``[E]`` all ranks' slots before drops, on the host."""
+
+
+def round_trip(
+    request: Request,
+    experts: Callable[[Batch], Tensor],
+    shared: Callable[[], Tensor] | None,
+    chunks: int,
+) -> Returned:
+    """The experts' sums, plus the shared expert's result."""
+    ep = request.ep
+    if torch.compiler.is_compiling():
+        batch, load = traced_dispatch(request, with_load=True)
+        out = traced_combine(ep, experts(batch), batch, True)
+        return Returned(out if shared is None else out + shared(), load)
+
+    overlaps = shared is not None and _can_overlap(request)
+    loads = np.zeros((chunks, ep.num_experts), INT64)
+    extra = None if shared is None or overlaps else shared()
+    if chunks == 1 and not overlaps:
+        whole = eager_dispatch(request._replace(load=loads[0]))
+        out = eager_combine(ep, experts(whole), whole, True)
+    else:
+        each, rest = divmod(len(request.x), chunks)
+        sizes = [each + (chunk < rest) for chunk in range(chunks)]
+        parts = zip(*(it.split(sizes) for it in request[1:4]), loads, strict=True)
+        chain = Chain(ep._state)
+        with chain.errors_shared("MoE"):
+            going = [
+                eager_dispatch(request._replace(x=x, ids=ids, weights=weights, load=load), chain)
+                for x, ids, weights, load in parts
+            ]
+            if shared is not None and overlaps:
+                extra = shared()
+            coming = []
+            while going:
+                part = going.pop(0).wait()
+                coming.append(eager_combine(ep, experts(part), part, True, chain))
+            outs = [work.wait() for work in coming]
+        out = torch.cat(outs) if chunks > 1 else outs[0]
+    return Returned(out if extra is None else out + extra, torch.from_numpy(loads.sum(0)))
+
+
+def _can_overlap(request: Request) -> bool:
+    """Whether the shared expert is to run while the tokens travel."""
+    state = request.ep._state
+    if state.size == 1 or not state.can_start:
+        return False
+    if request.x.is_cuda:
+        # DDP and FSDP launch NCCL calls for it, which ranks must not order differently from ours.
+        return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return True
