@@ -1,0 +1,139 @@
+"""Time a MoE's training step: grouped experts against separate ones, and chunks against one piece.
+
+docs/performance.md says what each row is.
+"""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+import moempi
+from moempi.cli._job import CommandError, together
+from moempi.cli.bench._clock import Task
+from moempi.cli.bench._report import Columns, Row, decimal, duration, report
+from moempi.cli.bench._rig import Rig, run_script
+from moempi.cli.bench._workload import (
+    Workload,
+    add_common_arguments,
+    add_timing_arguments,
+    positive,
+    workloads,
+)
+from moempi.torch import GroupedSwiGLU, MoE, average_gradients
+
+COLUMNS: Columns = {
+    "row": ("row", str),
+    "with": ("name", str),
+    "time": ("seconds", duration),
+    "times as fast as the first": ("ratio", decimal),
+}
+
+
+class SwiGLU(nn.Module):
+    """One expert, with as few operations as ``GroupedSwiGLU`` has."""
+
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(2 * inner, width))
+        self.down_proj = nn.Parameter(torch.empty(width, inner))
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = linear(x, self.gate_up_proj).chunk(2, dim=1)
+        return linear(silu(gate) * up, self.down_proj)
+
+
+class Copies(nn.Module):
+    def forward(self, batch: Any) -> Any:
+        return batch.x
+
+
+class Steps:
+    """Makes layers with the same weights, and steps of them on the same tokens."""
+
+    def __init__(self, rig: Rig, workload: Workload, inner: int) -> None:
+        self.rig, self.workload, self.inner = rig, workload, inner
+        self.ep = moempi.ExpertParallel(workload.experts, rig.group)
+        device = torch.device("cpu" if rig.on_host else f"cuda:{moempi.select_device(rig.group)}")
+        torch.manual_seed(rig.rank)
+        x = torch.randn(workload.tokens, workload.width)
+        self.x = x.to(device, getattr(torch, workload.dtype)).requires_grad_()
+
+    def layer(self, **options: Any) -> MoE:
+        torch.manual_seed(0)
+        width = self.workload.width
+        if "make_expert" not in options and "experts" not in options:
+            options["experts"] = GroupedSwiGLU(self.ep, width, self.inner)
+        return MoE(self.ep, width, self.workload.topk, **options).to(self.x)
+
+    def step(self, layer: MoE, *, optimized: bool = False) -> Task:
+        # With no rate the weights stay, and so do the routes.
+        optimizer = torch.optim.AdamW(layer.parameters(), lr=0, fused=True)
+
+        def run() -> Any:
+            layer.zero_grad()
+            self.x.grad, out = None, layer(self.x)
+            torch.autograd.backward([out, layer.aux_loss], [self.x.detach(), None])  # type: ignore[list-item]
+            average_gradients(layer, self.rig.group)
+            if optimized:
+                optimizer.step()
+            return [out.detach(), self.x.grad, *(it.grad for it in layer.parameters())]
+
+        return run
+
+    def check(self, task: Task, reference: Task) -> None:
+        pairs = zip(task(), reference(), strict=True)
+        tolerance = max(8 * torch.finfo(self.x.dtype).eps, 1e-4)
+        with together(self.rig.group):
+            if not all((a - b).abs().max() <= tolerance * b.abs().max() for a, b in pairs):
+                raise CommandError("the layers' outputs or gradients differ")
+
+
+def _grouped(steps: Steps, optimized: bool) -> dict[str, Task]:
+    grouped = steps.layer()
+    separate = steps.layer(make_expert=lambda _: SwiGLU(steps.workload.width, steps.inner))
+    separate.load_state_dict(grouped.state_dict())
+    first, second = (steps.step(it, optimized=optimized) for it in (separate, grouped))
+    steps.check(second, first)
+    return {"a module for each expert": first, "GroupedSwiGLU": second}
+
+
+def _chunks(steps: Steps) -> dict[str, Task]:
+    tasks = {f"chunks={it}": steps.step(steps.layer(chunks=it)) for it in (1, 4)}
+    steps.check(*reversed(tasks.values()))
+    return tasks | {"chunks=1, experts that do nothing": steps.step(steps.layer(experts=Copies()))}
+
+
+ROWS = {
+    "grouped": lambda steps: _grouped(steps, False),
+    "grouped_adamw": lambda steps: _grouped(steps, True),
+    "chunks": _chunks,
+}
+
+
+def measure(rig: Rig, args: argparse.Namespace) -> None:
+    with together(rig.group):
+        sweep = workloads(args)
+    rows: list[Row] = []
+    for workload in sweep:
+        steps = Steps(rig, workload, args.intermediate or max(1, workload.width // 2))
+        for row in args.rows or ROWS:
+            times = rig.race(ROWS[row](steps), args.repeats)
+            first = next(iter(times.values())).seconds
+            for name, it in times.items():
+                figures = {"seconds": it.seconds, "ratio": first / it.seconds}
+                rows.append({"row": row, "name": name} | figures | workload._asdict())
+    run = rig.describe(sweep) | {"repeats": args.repeats}
+    if rig.rank == 0:
+        print(report(run, rows, COLUMNS, ("row", "with"), args.json))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_common_arguments(parser)
+    add_timing_arguments(parser, ROWS)
+    parser.add_argument("--intermediate", type=positive, help="default: half the width")
+    sys.exit(run_script(parser, measure))
