@@ -1,7 +1,9 @@
+import importlib.util
 import re
 
 import pytest
 
+from tests.backends import missing
 from tests.jobs import ROOT, describe, run_job
 
 CHECK = """
@@ -30,6 +32,18 @@ def test_links_in_the_manual_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
                 ]
+
+
+@pytest.mark.job
+@pytest.mark.long
+def test_the_training_examples_run(tmp_path):
+    if importlib.util.find_spec("torch") is None:
+        missing("torch is not installed")
+    page = (ROOT / "docs" / "training.md").read_text().replace("saved/", f"{tmp_path}/")
+    training, *_, saving = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    result = run_job(training + saving, 2)
+    assert result.returncode == 0, describe(result)
+    assert (tmp_path / "step-10" / ".metadata").exists()
 
 
 @pytest.mark.job

@@ -1,6 +1,7 @@
 """The training example, through its own code."""
 
 import importlib
+import json
 import re
 
 import numpy as np
@@ -45,6 +46,16 @@ def test_training_from_the_command_line(flags):
     first, last = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert last < 0.75 * first
     assert "12/12" in result.stderr
+
+
+@pytest.mark.job
+@pytest.mark.long
+def test_the_training_benchmark_checks_and_times_each_row():
+    sizes = ["--tokens=16", "--width=16", "--experts=4", "--topk=2", "--dtype=float32"]
+    result = run_job(ROOT / "scripts/training_speed.py", 2, *sizes, "--repeats=1", "--json")
+    assert result.returncode == 0, describe(result)
+    rows = [row["row"] for row in json.loads(result.stdout)["rows"]]
+    assert rows == ["grouped"] * 2 + ["grouped_adamw"] * 2 + ["chunks"] * 3
 
 
 KILLED_IN_A_SAVE = """
