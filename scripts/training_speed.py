@@ -76,7 +76,7 @@ class Steps:
         def run() -> Any:
             layer.zero_grad()
             self.x.grad, out = None, layer(self.x)
-            torch.autograd.backward([out, layer.aux_loss], [self.x.detach(), None])  # type: ignore[list-item]
+            torch.autograd.backward([out, layer.aux_loss], [self.x.detach(), None])
             average_gradients(layer, self.rig.group)
             if optimized:
                 optimizer.step()

@@ -62,6 +62,7 @@ class GroupedSwiGLU(nn.Module):
         rows: Tensor = batch.x
         if batch.scale is not None or rows.shape[1] != self.hidden_size:
             raise ValueError(f"pass a batch of unscaled rows of width {self.hidden_size}")
+        offsets: Tensor | None
         if isinstance(batch, TracedBatch):
             offsets, fits = batch._offsets, len(batch._counts) == len(self._modules)
         else:

@@ -93,9 +93,9 @@ class MoE(nn.Module):
             self._set_options(options)
             given = {"experts": experts, "router": router, "shared_expert": shared_expert}
             _check_modules(ep, make_expert, given)
-            self.router = router
             if router is None:
-                self.router = nn.Linear(self.hidden_size, ep.num_experts, bias=False)
+                router = nn.Linear(self.hidden_size, ep.num_experts, bias=False)
+            self.router = router
             self.shared_expert = shared_expert
             self._forget()
 

@@ -46,9 +46,7 @@ class Reducer:
             lengths = [len(part) for part in parts]
             count = sum(lengths)
             piece = -(-count // len(ranks))
-            bucket, inbox = self.memory.view(dtype)[:, : piece * len(ranks)].unflatten(
-                1, (-1, piece)
-            )
+            bucket, inbox = self.memory.view(dtype)[:, : piece * len(ranks)].view(2, -1, piece)
             places = bucket.view(-1)[:count].split(lengths)
             torch._foreach_copy_(places, parts)
             self._swap(ranks, bucket, inbox)

@@ -1,4 +1,4 @@
-"""Casting, copying, padding, recomputing and restarting a ``MoE`` do not change what it computes."""
+"""Casting, copying, padding, recomputing and restarting leave a ``MoE``'s results as they are."""
 
 import copy
 import io

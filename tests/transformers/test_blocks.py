@@ -1,4 +1,4 @@
-"""``MoE`` expresses published models' blocks: with their weights, it gives transformers' results."""
+"""``MoE`` expresses published blocks: with their weights, it gives transformers' results."""
 
 import copy
 
