@@ -29,7 +29,7 @@ COLUMNS: Columns = {
     "row": ("row", str),
     "with": ("name", str),
     "time": ("seconds", duration),
-    "times as fast as the first": ("ratio", decimal),
+    "over the first": ("ratio", decimal),
 }
 
 
@@ -44,6 +44,20 @@ class SwiGLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up = linear(x, self.gate_up_proj).chunk(2, dim=1)
         return linear(silu(gate) * up, self.down_proj)
+
+
+class ThreeLinears(nn.Module):
+    """The same expert as most models write it."""
+
+    def __init__(self, fused: Any) -> None:
+        super().__init__()
+        weights = *fused.gate_up_proj.chunk(2), fused.down_proj
+        self.gate, self.up, self.down = linears = [nn.Linear(1, 1, bias=False) for _ in weights]
+        for module, weight in zip(linears, weights, strict=True):
+            module.weight = nn.Parameter(weight.detach().clone())
+
+    def forward(self, x: Tensor) -> Any:
+        return self.down(silu(self.gate(x)) * self.up(x))
 
 
 class Copies(nn.Module):
@@ -80,7 +94,7 @@ class Steps:
             average_gradients(layer, self.rig.group)
             if optimized:
                 optimizer.step()
-            return [out.detach(), self.x.grad, *(it.grad for it in layer.parameters())]
+            return out.detach(), self.x.grad
 
         return run
 
@@ -96,14 +110,18 @@ def _grouped(steps: Steps, optimized: bool) -> dict[str, Task]:
     grouped = steps.layer()
     separate = steps.layer(make_expert=lambda _: SwiGLU(steps.workload.width, steps.inner))
     separate.load_state_dict(grouped.state_dict())
-    first, second = (steps.step(it, optimized=optimized) for it in (separate, grouped))
-    steps.check(second, first)
-    return {"a module for each expert": first, "GroupedSwiGLU": second}
+    usual = steps.layer(make_expert=lambda it: ThreeLinears(grouped.experts.get_submodule(str(it))))
+    usual.router.load_state_dict(grouped.router.state_dict())
+    layers = {"GroupedSwiGLU": grouped, "fused modules": separate, "modules of 3 Linears": usual}
+    tasks = {name: steps.step(it, optimized=optimized) for name, it in layers.items()}
+    for task in tasks.values():
+        steps.check(task, tasks["GroupedSwiGLU"])
+    return tasks
 
 
 def _chunks(steps: Steps) -> dict[str, Task]:
-    tasks = {f"chunks={it}": steps.step(steps.layer(chunks=it)) for it in (1, 4)}
-    steps.check(*reversed(tasks.values()))
+    tasks = {f"chunks={it}": steps.step(steps.layer(chunks=it)) for it in (4, 1)}
+    steps.check(*tasks.values())
     return tasks | {"chunks=1, experts that do nothing": steps.step(steps.layer(experts=Copies()))}
 
 
@@ -124,7 +142,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
             times = rig.race(ROWS[row](steps), args.repeats)
             first = next(iter(times.values())).seconds
             for name, it in times.items():
-                figures = {"seconds": it.seconds, "ratio": first / it.seconds}
+                figures = {"seconds": it.seconds, "ratio": it.seconds / first}
                 rows.append({"row": row, "name": name} | figures | workload._asdict())
     run = rig.describe(sweep) | {"repeats": args.repeats}
     if rig.rank == 0:

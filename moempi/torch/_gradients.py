@@ -147,10 +147,19 @@ def _spread_overflow(reducer: Reducer, held: Parameters) -> None:
     A ``GradScaler`` then skips every optimizer's step on every rank. A GPU is not waited for.
     """
     own = _local([*held.experts.values(), *held.sharded.values()])
-    finite = reducer.gather(_norms(own, math.inf, reducer.memory).isfinite().all()).all()
+    finite = reducer.gather(_all_finite(own, reducer.memory)).all()
     if finite.is_cuda or not finite:
         grads = [*own, *_local(held.replicated.values())]
         _multiply([it.as_strided((), ()) for it in grads], torch.where(finite, 1.0, math.nan))
+
+
+def _all_finite(tensors: list[Tensor], like: Tensor) -> Tensor:
+    if like.is_cuda:  # There GradScaler's check does not take bfloat16.
+        return _norms(tensors, math.inf, like).isfinite().all()
+    found, one = like.new_zeros(1, dtype=torch.float32), like.new_ones(1, dtype=torch.float32)
+    reals = [torch.view_as_real(it.resolve_conj()) if it.is_complex() else it for it in tensors]
+    torch._amp_foreach_non_finite_check_and_unscale_(reals, found, one)  # 8 times a norm's speed.
+    return found[0] == 0
 
 
 def _gradient_dtype(parameter: Tensor) -> torch.dtype:

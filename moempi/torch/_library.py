@@ -7,7 +7,7 @@ tells the others so. Its collectives are the eager calls', so ranks may mix the 
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ def _find(handle: Tensor) -> Arrived:
     return arrived
 
 
-def _run(state: GroupState, operation: str, task: Any) -> tuple[Any, list[bool]]:
+def _run(state: GroupState, operation: str, task: Callable[[], Flagged]) -> tuple[Any, list[bool]]:
     with torch.no_grad():
         return state.run(operation, lambda call: task().run(call))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -37,48 +36,48 @@ def expert_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
         Their names, by parameter. So it iterates as parameters, for an optimizer or for
         ``fully_shard``'s ``ignored_params``, and its values are the names that DDP takes.
     """
-    _, experts = _split(model, list(_layers(model)))
-    return {parameter: name for parameter, (name, _) in experts.items()}
+    return {parameter: name for name, parameter, _ in _Survey(model).experts}
 
 
 class _Layer(NamedTuple):
     name: str
     ep: ExpertParallel
-    prefix: str
     experts: nn.Module
 
 
-def _layers(model: nn.Module) -> Iterator[_Layer]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
-    inside: tuple[str, ...] = ()
-    for name, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
+class _Survey:
+    """A model's parts, each under its first name. It is made in every step, so in one pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
+        self.layers: list[_Layer] = []
+        self.wrappers: list[DistributedDataParallel] = []
+        self._dense: dict[int, tuple[str, nn.Parameter]] = {}
+        self._experts: dict[int, tuple[str, nn.Parameter, _Layer | None]] = {}
+        self._visit(model, "", None)
+        self.dense = list(self._dense.values())
+        self.experts = [it for key, it in self._experts.items() if key not in self._dense]
+
+    def _visit(self, module: nn.Module, prefix: str, inside: _Layer | None) -> None:
+        layer = None
         if isinstance(module, MoE):
-            held = next(key for key, child in module._modules.items() if child is module.experts)
-            inside = (f"{prefix}{held}.",)
-            yield _Layer(name or "model", module.ep, inside[0], module.experts)
-        elif isinstance(module, GroupedSwiGLU) and not prefix.startswith(inside):
-            yield _Layer(name or "model", module.ep, prefix, module)
-
-
-def _split(
-    model: nn.Module, layers: list[_Layer]
-) -> tuple[dict[nn.Parameter, str], dict[nn.Parameter, tuple[str, _Layer | None]]]:
-    """The dense parameters' names, and the experts' names and layers."""
-    owners = {
-        name: layer
-        for layer in layers
-        for name, _ in layer.experts.named_parameters(layer.prefix[:-1], remove_duplicate=False)
-    }
-    dense: dict[nn.Parameter, str] = {}
-    experts: dict[nn.Parameter, tuple[str, _Layer | None]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in owners or not getattr(parameter, "allreduce", True):
-            experts.setdefault(parameter, (name, owners.get(name)))
-        else:
-            dense.setdefault(parameter, name)
-    return dense, {parameter: it for parameter, it in experts.items() if parameter not in dense}
+            self.layers.append(layer := _Layer(prefix[:-1] or "model", module.ep, module.experts))
+        elif isinstance(module, GroupedSwiGLU) and inside is None:
+            self.layers.append(inside := _Layer(prefix[:-1] or "model", module.ep, module))
+        elif isinstance(module, DistributedDataParallel):
+            self.wrappers.append(module)
+        for name, parameter in module._parameters.items():
+            if parameter is None:
+                continue
+            if inside is None and getattr(parameter, "allreduce", True):
+                self._dense.setdefault(id(parameter), (prefix + name, parameter))
+            else:
+                self._experts.setdefault(id(parameter), (prefix + name, parameter, inside))
+        for name, child in module._modules.items():
+            if child is not None:
+                own = layer if layer is not None and child is layer.experts else inside
+                self._visit(child, f"{prefix}{name}.", own)
 
 
 class Copies(NamedTuple):
@@ -98,16 +97,16 @@ class Parameters:
     """A model's parameters, by how the ranks of a group hold them."""
 
     def __init__(self, model: nn.Module, state: GroupState) -> None:
-        layers = list(_layers(model))
-        dense, experts = _split(model, layers)
+        survey = _Survey(model)
+        layers, dense, experts = survey.layers, survey.dense, survey.experts
         self._model, self._state = model, state
         self._members = {it.name: members_among(it.ep._state, state, it.name) for it in layers}
-        self.replicated = {name: it for it, name in dense.items() if not is_sharded(it)}
-        self.sharded = {name: it for it, name in dense.items() if is_sharded(it)}
-        self.experts = {name: it for it, (name, _) in experts.items()}
+        self.replicated = {name: it for name, it in dense if not is_sharded(it)}
+        self.sharded = {name: it for name, it in dense if is_sharded(it)}
+        self.experts = {name: it for name, it, _ in experts}
         self._copied = {
             name: layer.name
-            for name, layer in experts.values()
+            for name, _, layer in experts
             if layer is not None and layer.ep._state.size < state.size
         }
         """The layers of the experts' parameters that other ranks hold too."""
@@ -115,22 +114,20 @@ class Parameters:
         self.averaged: set[nn.Parameter] = set()
         """Those whose gradients DDP has averaged over these ranks."""
 
-        if any(map(is_sharded, experts)):
+        if any(map(is_sharded, self.experts.values())):
             raise RuntimeError(FSDP_REMEDY)
         for name, parameter in self.sharded.items():
             _check_mesh(name, parameter, state)
-        for ddp in model.modules():
-            if isinstance(ddp, DistributedDataParallel):
-                for layer in layers:
-                    if layer.ep._state.size > 1:
-                        check_ddp(ddp, layer.experts)
-                if ddp.require_forward_param_sync and ddp.process_group.size() == state.size:
-                    self.averaged.update(ddp._module_parameters)
-        # Round a group of one rank, DDP may manage the experts as well.
-        self.replicated |= {
-            name: self.experts.pop(name) for it, (name, _) in experts.items() if it in self.averaged
-        }
-        self._copied = {name: it for name, it in self._copied.items() if name in self.experts}
+        for ddp in survey.wrappers:
+            for layer in layers:
+                if layer.ep._state.size > 1:
+                    check_ddp(ddp, layer.experts)
+            if ddp.require_forward_param_sync and ddp.process_group.size() == state.size:
+                self.averaged.update(ddp._module_parameters)
+        for name, parameter, _ in experts if self.averaged else ():
+            if parameter in self.averaged:  # Round a group of one rank, DDP may manage experts.
+                self.replicated[name] = self.experts.pop(name)
+                self._copied.pop(name, None)
         self._layout = state._number, self._members, list(self._copied)
 
     @property
