@@ -69,4 +69,4 @@ def _can_overlap(request: Request) -> bool:
     if request.x.is_cuda:
         # DDP and FSDP launch NCCL calls for it, which ranks must not order differently from ours.
         return not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    return True
+    return len(state.topology.nodes) > 1  # Inside a node, the same cores would do the copying.

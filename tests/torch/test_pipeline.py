@@ -11,6 +11,7 @@ import moempi
 from moempi.comm._state import GroupState
 from moempi.parallel._dispatch import Dispatch
 from moempi.torch import MoE, _dispatch, average_gradients
+from tests.ranks import SIZE, make_group
 from tests.torch import dense, toy
 from tests.torch.dense import assert_gradient, normal, share
 from tests.torch.toy import E, H, K
@@ -88,17 +89,18 @@ def test_transfers_are_under_way_while_the_experts_work_in_both_passes(group, mo
 
 
 @pytest.mark.mpi(min_size=2)
-def test_the_shared_expert_runs_while_the_tokens_travel(group, monkeypatch):
+def test_the_shared_expert_runs_while_the_tokens_travel(monkeypatch):
     def run(task, call, real=Dispatch.run):
         if not running.wait(60):
             raise TimeoutError("the dispatch did not overlap the shared expert")
         return real(task, call)
 
-    running, layer = threading.Event(), toy.model(group).layers[0]
-    layer.shared_expert.register_forward_hook(lambda *_: running.set())
-    monkeypatch.setattr(Dispatch, "run", run)
-    x = normal(0, 9, H).float()
-    torch.testing.assert_close(layer(x), toy.plain(toy.model(MPI.COMM_SELF).layers[0])(x))
+    with make_group("auto", range(SIZE)) as group:
+        running, layer = threading.Event(), toy.model(group).layers[0]
+        layer.shared_expert.register_forward_hook(lambda *_: running.set())
+        monkeypatch.setattr(Dispatch, "run", run)
+        x = normal(0, 9, H).float()
+        torch.testing.assert_close(layer(x), toy.plain(toy.model(MPI.COMM_SELF).layers[0])(x))
 
 
 @pytest.mark.parametrize("where", ["shared", 0, 1, 2, "each elsewhere", "dispatch", "backward"])
