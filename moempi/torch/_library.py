@@ -8,13 +8,12 @@ tells the others so. Its collectives are the eager calls', so ranks may mix the 
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moempi.comm._state import GroupState
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.ops._fp8 import dequantize_fp8
 from moempi.parallel._batch import Batch
@@ -25,6 +24,9 @@ from moempi.torch._combine import backward_task
 from moempi.torch._dispatch import SUMMABLE, Arrived, LinkedBatch, Request
 from moempi.torch._nodes import Flagged, operation_name
 from moempi.torch._ranks import eager, errors_shared
+
+if TYPE_CHECKING:
+    from moempi.comm._state import GroupState
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -110,7 +112,7 @@ def _find(handle: Tensor) -> Arrived:
     return arrived
 
 
-def _run(state: GroupState, operation: str, task: Callable[[], Flagged]) -> tuple[Any, list[bool]]:
+def _run(state: "GroupState", operation: str, task: Callable[[], Flagged]) -> tuple[Any, list[bool]]:
     with torch.no_grad():
         return state.run(operation, lambda call: task().run(call))
 

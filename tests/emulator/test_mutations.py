@@ -49,7 +49,7 @@ def workload(device):
         given = maps.dense, up(bad), maps.weights
         yield up(device.kernels.unpermute(source, *given, None, out, True)[1].wait())
     logits, bias = up(random.random((5, 96), np.float32)), up(random.random(96, np.float32))
-    yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2), 1.0)
+    yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))
     yield device.kernels.mark_lightest(up(random.random(1000, np.float32).round(1)), segments, 250)
     local = 70  # So few that they all lie in the scan's last step.

@@ -81,7 +81,7 @@ def test_transfers_are_under_way_while_the_experts_work_in_both_passes(group, mo
     monkeypatch.setattr(GroupState, "start", start)
     layer(normal(0, 9, H).float().requires_grad_()).sum().backward()
     forward = ["dispatch", "dispatch", "experts", "combine", "experts", "combine"]
-    forward.insert(2 if group.size > 1 else 0, "shared")
+    forward.insert(2 if len(group._state.topology.nodes) > 1 else 0, "shared")
     backward = ["combine", "combine", "experts", "dispatch", "experts", "dispatch", "shared"]
     if layer.ep.local_experts:
         assert events == [*forward, *(f"{it}_backward" for it in backward)]

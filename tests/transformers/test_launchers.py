@@ -58,6 +58,12 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
+def test_importing_does_not_start_mpi():
+    """Under torchrun it would start as a world of one."""
+    result = run_job("import sys, moempi.transformers\nprint('mpi4py.MPI' in sys.modules)", None)
+    assert result.stdout == "False\n", describe(result)
+
+
 def mpich_only(test):
     test.__test__ = is_mpich()
     return test
