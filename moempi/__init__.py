@@ -19,6 +19,7 @@ from moempi.ops._pruning import limit_by_capacity, prune_gate_by_capacity, rando
 from moempi.ops._unpermute import moe_unpermute
 from moempi.parallel._balance import balance_experts
 from moempi.parallel._layer import ExpertParallel
+from moempi.parallel._migrate import migrate
 
 __all__ = [
     "ExpertParallel",
@@ -33,6 +34,7 @@ __all__ = [
     "global_scatter",
     "join",
     "limit_by_capacity",
+    "migrate",
     "moe_permute",
     "moe_unpermute",
     "number_count",

@@ -11,7 +11,8 @@ import numpy as np
 
 from moempi.devices._lookup import device_of
 from moempi.parallel._counts import EXPERTS, count_routes, direct_hop, plan_relay
-from moempi.parallel._expert_map import ExpertMap, as_owners
+from moempi.parallel._expert_map import ExpertMap
+from moempi.parallel._placement import as_placement
 from moempi.parallel._plan import Layout
 
 RANKS_A_NODE, TOKENS, TOPK = 8, 128, 8
@@ -20,7 +21,7 @@ RANKS_A_NODE, TOKENS, TOPK = 8, 128, 8
 def measure(ranks: int) -> tuple[float, int]:
     """The CPU seconds for counting and planning, and the numbers that go to each peer."""
     nodes = np.arange(ranks).reshape(-1, RANKS_A_NODE).tolist()
-    experts = ExpertMap(as_owners(None, ranks, ranks), 0, nodes)
+    experts = ExpertMap(as_placement(None, ranks, ranks), 0, nodes)
     ids = np.random.default_rng(0).random((TOKENS, ranks)).argsort(axis=1)[:, :TOPK].copy()
     device, paths = device_of(ids=ids), experts.relayed
     theirs = np.tile(count_routes(device, experts, paths, ids, False).numbers[0], (ranks, 1))

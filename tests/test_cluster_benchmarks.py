@@ -26,6 +26,14 @@ def test_a_token_crosses_the_slow_link_once():
     assert {"round trip, node_sums", "overlap, started"} <= ratios.keys()
 
 
+def test_the_benchmark_of_copies_checks_and_times_each_row():
+    sizes = ("--tokens=64", "--width=16", "--repeats=1", "--json")
+    result = run_job(ROOT / "scripts/balance_speed.py", 2, *sizes)
+    assert result.returncode == 0, describe(result)
+    rows = [row["row"] for row in json.loads(result.stdout)["rows"]]
+    assert rows == ["dispatch"] * 2 + ["hot_step"] * 2 + ["host"] * 3
+
+
 def test_a_header_is_as_wide_on_1024_ranks_as_on_16():
     result = run_job(ROOT / "scripts/plan_cost.py", None)
     assert result.returncode == 0, describe(result)

@@ -47,6 +47,13 @@ def test_the_training_examples_run(tmp_path):
 
 
 @pytest.mark.job
+def test_the_balancing_example_levels_the_load():
+    page = (ROOT / "docs" / "balancing.md").read_text()
+    result = run_job(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], 2)
+    assert (result.returncode, result.stdout.count("then 1024")) == (0, 2), describe(result)
+
+
+@pytest.mark.job
 def test_the_decoding_example_runs():
     page = (ROOT / "docs" / "decoding.md").read_text()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

@@ -120,6 +120,22 @@ class Kernels(ABC, Generic[B]):
         """
 
     @abstractmethod
+    def pick_copies(
+        self, ids: B, first: B, count: B, out: B, *, runs: tuple[B, B] | None = None, shift: int = 0
+    ) -> None:
+        """Replace each id e by one of the ``count[e]`` numbers from ``first[e]`` on.
+
+        Args:
+            ids: ``[T, K]`` of any integer dtype. -1 stays, and any other out of range becomes -2.
+            first: ``[E]`` int32, as is ``count``.
+            out: ``[T, K]`` of any signed dtype.
+            runs: ``[T, K]`` int32 positions, and an int32 stop for each number. A slot gets the
+                first of its numbers whose stop is above its position, or else the last. A slot
+                that repeats an earlier column's id counts one position less, and stays a repeat.
+            shift: Without ``runs``, token t gets ``first[e] + (t + shift) % count[e]``.
+        """
+
+    @abstractmethod
     def prune_slots(self, ids: B, quota: HostArray) -> B | None:
         """``keep_slots`` by each id's ranking, or None if one other than -1 is out of range."""
 

@@ -1,33 +1,138 @@
 """Place experts so that the ranks' loads are even."""
 
-import heapq
+import math
+from typing import Literal, overload
 
 import numpy as np
 
-from moempi.devices._arguments import Counts, as_int, as_num_experts, check_ndim
+from moempi.devices._arguments import Counts, as_counts, as_int, as_num_experts, check_ndim
 from moempi.devices._dtypes import INT64, SUMMABLE, HostArray
+from moempi.devices._limits import MAX_EXPERTS
 from moempi.devices._lookup import find_device
+from moempi.parallel import _mending, _packing
+from moempi.parallel._cut import best_cut
+from moempi.parallel._placement import Placement, PlacementLike, as_placement
 
-_MOST_COMPARISONS = 1 << 27
+_LEAST_GAIN = 0.01
+_NEARLY = 1.005
+"""A search ends this close to its goal, which leaves room for noise below ``_LEAST_GAIN``."""
+_MEAN = 1 << 30
+"""A rank's mean load, in the integers that cuts take."""
 
 
-def balance_experts(load: Counts, num_ranks: int) -> HostArray:
-    """A ``placement`` that evens out the load, with equal numbers of experts to within one.
+@overload
+def balance_experts(
+    load: Counts,
+    num_ranks: int,
+    *,
+    spare_slots: Literal[0] = 0,
+    previous: PlacementLike | None = None,
+    nodes: Counts | None = None,
+) -> HostArray: ...
+
+
+@overload
+def balance_experts(
+    load: Counts,
+    num_ranks: int,
+    *,
+    spare_slots: int,
+    previous: PlacementLike | None = None,
+    nodes: Counts | None = None,
+) -> HostArray | list[list[int]]: ...
+
+
+def balance_experts(
+    load: Counts,
+    num_ranks: int,
+    *,
+    spare_slots: int = 0,
+    previous: PlacementLike | None = None,
+    nodes: Counts | None = None,
+) -> HostArray | list[list[int]]:
+    """A ``placement`` that evens out the ranks' load.
 
     The result depends on the arguments alone, so every rank can compute it for itself.
 
     Args:
         load: ``[E]`` work of each expert, such as ``ExpertParallel.load()`` or an average of it.
         num_ranks: W.
+        spare_slots: A rank holds at most ``ceil(E / W) + spare_slots`` experts. One is enough to
+            level any load, with copies.
+        previous: The placement in use. Few experts move from it, and none for a gain under 1%.
+        nodes: ``[W]`` number of each rank's node, to spread an expert's copies over nodes.
 
     Returns:
-        ``[E]`` int64 rank of each expert, on the host.
+        ``[E]`` int64 rank of each expert on the host, or with spare slots a list of ranks for each.
     """
-    num_ranks = as_int("num_ranks", num_ranks, 1)
+    size, spare = as_int("num_ranks", num_ranks, 1), as_int("spare_slots", spare_slots, 0)
     work = _as_load(load)
-    owner = _heaviest_first(work, min(num_ranks, len(work)))
-    _swap_down(work, owner)
+    slots = min(-(-len(work) // size) + spare, len(work))
+    if spare and slots * size > MAX_EXPERTS:
+        raise ValueError(
+            f"{size} ranks with {slots} slots each could hold more than {MAX_EXPERTS:,} experts "
+            "and copies, which is the limit; lower spare_slots"
+        )
+    if nodes is not None:
+        nodes = as_counts("nodes", nodes, size, "a node for each rank").reshape(-1)
+    old = None if previous is None else as_placement(previous, len(work), size, "previous")
+    if not spare and old is None:
+        return _without_copies(work, size)
+
+    node_of = np.zeros(size, INT64) if nodes is None else np.unique(nodes, return_inverse=True)[1]
+    shares = work / work.max() if work.any() else np.ones(len(work))
+    counts = np.rint(shares * (_MEAN * size / math.fsum(shares))).astype(INT64)
+    if spare:
+        new = _with_copies(counts, slots, node_of)
+    else:
+        new = Placement.of_owners(_without_copies(work, size), size)
+    if old is not None:
+        new = _close_to(old, new, counts * work.any(), slots, node_of, spare > 0)
+    return new.holders() if spare else new.owner.astype(INT64)
+
+
+def _without_copies(work: HostArray, size: int) -> HostArray:
+    owner = _packing.heaviest_first(work, size)
+    _packing.swap_down(work, owner)
     return owner
+
+
+def _with_copies(counts: HostArray, slots: int, node_of: HostArray) -> Placement:
+    """The packing that stands drift best, if it can be made level; else one that always is."""
+    work, level = counts.astype(np.float64), int(_MEAN * _NEARLY)
+    holds = np.zeros((len(work), len(node_of)), bool)
+    _packing.fill_slots(work, holds, slots, node_of)
+    placement = _mending.mend(Placement.of_table(holds), counts, level, slots, node_of)
+    if _peak(placement, counts) <= level:
+        return placement
+    holds = _packing.top_up(work, node_of)
+    _packing.fill_slots(work, holds, slots, node_of)
+    return Placement.of_table(holds)
+
+
+def _close_to(
+    old: Placement, best: Placement, counts: HostArray, slots: int, node_of: HostArray, copies: bool
+) -> Placement:
+    """A placement that is nearly as good as ``best``, and differs little from ``old``."""
+    goal, worth_it = _peak(best, counts), math.inf
+    if _mending.fits(old, slots, copies):
+        worth_it = _peak(old, counts) * (1 - _LEAST_GAIN)
+        if worth_it <= goal:
+            return old
+    level = int(min(goal * _NEARLY, worth_it))
+    mended = _mending.make_fit(old, counts, slots, copies)
+    if copies:
+        mended = _mending.mend(mended, counts, level, slots, node_of)
+    else:
+        _packing.swap_down(counts, owner := mended.owner.astype(INT64), level)
+        mended = Placement.of_owners(owner, old.size)
+    if (reached := _peak(mended, counts)) * (1 - _LEAST_GAIN) > goal:
+        return _mending.rename_ranks(best, old, node_of)
+    return mended if reached <= worth_it else old
+
+
+def _peak(placement: Placement, counts: HostArray) -> int:
+    return int(best_cut(placement, counts).rows.max())
 
 
 def _as_load(load: Counts) -> HostArray:
@@ -46,35 +151,3 @@ def _as_load(load: Counts) -> HostArray:
     for expert in np.flatnonzero(~np.isfinite(work) | (work < 0)):
         raise ValueError(f"load[{expert}] is {values[expert]}; pass finite numbers, 0 or more")
     return work
-
-
-def _heaviest_first(work: HostArray, num_ranks: int) -> HostArray:
-    """Give each expert in turn to the least loaded rank that has room."""
-    each, extra = divmod(len(work), num_ranks)
-    owner = np.empty(len(work), INT64)
-    ranks = [(0.0, 0, rank) for rank in range(num_ranks)]
-    for expert in np.argsort(-work, kind="stable").tolist():
-        total, count, rank = heapq.heappop(ranks)
-        while count == each and not extra:
-            total, count, rank = heapq.heappop(ranks)
-        owner[expert] = rank
-        if count == each:
-            extra -= 1
-        else:
-            heapq.heappush(ranks, (total + work[expert], count + 1, rank))
-    return owner
-
-
-def _swap_down(work: HostArray, owner: HostArray) -> None:
-    """Swap experts away from the busiest rank for as long as that lightens it."""
-    cost = len(work) * (int(np.bincount(owner).max()) + 8)
-    for _ in range(min(4 * len(work), _MOST_COMPARISONS // cost) if cost < 1 << 23 else 0):
-        totals = np.bincount(owner, work)
-        busiest = int(totals.argmax())
-        its = np.flatnonzero(owner == busiest)
-        shift = work[its, None] - work
-        peak = np.maximum(totals[busiest] - shift, totals[owner] + shift)
-        mine, theirs = np.unravel_index(peak.argmin(), peak.shape)
-        if peak[mine, theirs] >= totals[busiest] * (1 - 1e-12):
-            return
-        owner[its[mine]], owner[theirs] = owner[theirs], busiest

@@ -34,9 +34,17 @@ class Counted(NamedTuple):
 
 
 def count_routes(
-    device: Device, experts: ExpertMap, paths: Paths, ids: Buffer, slots: bool
+    device: Device,
+    experts: ExpertMap,
+    paths: Paths,
+    ids: Buffer,
+    slots: bool,
+    named: Buffer | None = None,
 ) -> Counted:
-    """Check and count ``[T, K]`` ids. This is where a dispatch waits for the device."""
+    """Check and count ``[T, K]`` ids. This is where a dispatch waits for the device.
+
+    If they are those of copies, an error speaks of the ``named`` ids instead.
+    """
     num_experts, by_rank, tables = (
         experts.num_experts,
         experts.experts_by_rank,
@@ -52,7 +60,8 @@ def count_routes(
     tally = readback.wait()
     *counts, outside, repeated = tally[num_experts:].tolist()
     if outside != NO_FAULT or repeated != NO_FAULT:
-        check_routes(device, "topk_idx", ids, [outside, repeated], num_experts)
+        named = ids if named is None else named
+        check_routes(device, "topk_idx", named, [outside, repeated], experts.placement.num_experts)
 
     sent, send = tally[:num_experts], Splits(counts, paths.send_order)
     numbers = np.empty((experts.size, EXPERTS + by_rank.shape[1]), INT64)

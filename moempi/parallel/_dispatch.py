@@ -12,7 +12,7 @@ from moempi.devices._device import Device
 from moempi.devices._dtypes import HostArray, signed
 from moempi.devices._kernels import Segments
 from moempi.devices._lookup import device_of
-from moempi.parallel import _capacity, _inputs, _small
+from moempi.parallel import _capacity, _copies, _inputs, _small
 from moempi.parallel._batch import Batch
 from moempi.parallel._counts import EXPERTS, count_routes, make_plan
 from moempi.parallel._exchange import Metadata, Outbound
@@ -53,25 +53,39 @@ class Dispatch:
                 layer.load[layer.experts.local_experts] -= batch.counts
             return batch
 
-        experts, arrays = layer.experts, device.arrays
+        experts, arrays = layer.first_holders, device.arrays
+        copied = experts is not layer.experts
         # A token with one slot goes to one rank anyway.
-        paths = experts.relayed if layer.relays and given.ids.shape[1] > 1 else experts.direct
+        relayed = layer.relays and given.ids.shape[1] > 1
+        paths = experts.relayed if relayed and not copied else experts.direct
         call.phase("count")
-        mine = wanted = count_routes(device, experts, paths, given.ids, layer.rank_invariant)
+        kept, invariant = given.ids, layer.rank_invariant
+        if copied and given.capacity is None:
+            position, wanted, numbers = _copies.rank_slots(device, experts, kept)
+        else:
+            mine = count_routes(device, experts, paths, kept, invariant)
+            wanted, numbers = mine.sent, mine.numbers
         if not call.flags & call.POSTED:
             call.flags |= call.COUNTED
-            theirs = call.agree(device, mine.numbers, given.signature)
+            theirs = call.agree(device, numbers, given.signature)
         if call.flags & call.POSTED:  # By some ranks, before they heard of a large batch.
-            theirs = call.swap(mine.numbers)
+            theirs = call.swap(numbers)
         if self.load is not None:
             own = experts.local_experts
             self.load[own] = theirs[:, EXPERTS : EXPERTS + len(own)].sum(0)
         if given.capacity is not None:
             call.phase("drop")
-            kept = _capacity.apply(call, experts, paths, given, mine, theirs)
-            if kept is not None:
-                mine = count_routes(device, experts, paths, kept, layer.rank_invariant)
+            fewer = _capacity.apply(call, experts, paths, given, mine, theirs)
+            if fewer is not None:
+                mine = count_routes(device, experts, paths, fewer, invariant)
                 theirs = call.swap(mine.numbers)
+            kept, position = mine.routes.expert, mine.routes.position
+        if copied:
+            call.phase("cut")
+            chosen, experts = _copies.choose(call, layer, kept, position, theirs), layer.experts
+            paths = experts.relayed if relayed else experts.direct
+            mine = count_routes(device, experts, paths, chosen, invariant, kept)
+            theirs = call.swap(mine.numbers)
 
         call.phase("plan")
         id_dtype = given.ids.dtype if given.capacity is None else signed(given.ids.dtype)
@@ -86,9 +100,13 @@ class Dispatch:
         )
         first_rows = first_rows.reshape(layout.first_rows.shape)
         outs, weights, ids = _results(device, plan, given.sources)
+        if copied:
+            fill = arrays.copy if kept.dtype == ids.dtype else arrays.convert
+            fill(kept.reshape(ids.shape), ids)
+            plan.named = arrays.duplicate(ids)
 
         def pack(out: Buffer) -> None:
-            maps = plan.direct.map, ids
+            maps = plan.direct.map, None if copied else ids
             device.kernels.pack_metadata(
                 mine.routes, given.weights, experts.rank, starts, out, *maps
             )
@@ -121,7 +139,7 @@ class Dispatch:
             plan.made = device.streams.current(), device.streams.record()
         layer.state.dispatches += 1
         if self.counted:
-            np.add(layer.load, wanted.sent, out=layer.load)
+            np.add(layer.load, wanted, out=layer.load)
         return _batch(arrays.give, plan, outs, weights, offsets, ids)
 
     def lend(self, batch: Batch, lend: Callable[[Array], Array]) -> Batch:
@@ -140,7 +158,10 @@ def redispatch(
     signature, sources = _inputs.take_redispatch(device, x, scale, plan.leading)
     outs, weights, ids = _results(device, plan, sources)
     device.arrays.copy(plan.weights, weights)
-    device.arrays.convert(plan.routes.expert.reshape(ids.shape), ids)
+    if plan.named is None:
+        device.arrays.convert(plan.routes.expert.reshape(ids.shape), ids)
+    else:
+        device.arrays.copy(plan.named, ids)
     (offsets,) = upload_tables(device, plan.layout.offsets)
     outbound = Outbound(device, plan, sources)
     call.prepare(device, outbound, signature, plan.serial)

@@ -1,35 +1,14 @@
 """Which rank owns which expert, and by which paths tokens get there."""
 
-import hashlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from moempi.devices._arguments import Counts, as_counts
 from moempi.devices._buffer import Buffer
 from moempi.devices._device import Device
-from moempi.devices._dtypes import INT32, INT64, HostArray
-
-
-def as_owners(placement: Counts | None, num_experts: int, size: int) -> HostArray:
-    """Each expert's rank, as int32."""
-    if placement is None:
-        each, extra = divmod(num_experts, size)
-        return np.repeat(np.arange(size, dtype=INT32), each + (np.arange(size) < extra))
-    owner = as_counts("placement", placement, num_experts, "a rank for each expert").reshape(-1)
-    if owner.max() >= size:
-        expert = int(owner.argmax())
-        raise ValueError(f"placement[{expert}] is {owner[expert]}; pass ranks from 0 to {size - 1}")
-    return owner.astype(INT32)
-
-
-def describe_owners(owner: HostArray) -> str:
-    """Short text that differs between different placements."""
-    if len(owner) <= 16:
-        return str(owner.tolist())
-    checksum = hashlib.blake2b(owner.tobytes(), digest_size=8).hexdigest()
-    return f"{str(owner[:8].tolist())[:-1]}, ...] (checksum {checksum})"
+from moempi.devices._dtypes import INT32, INT64
+from moempi.parallel._placement import Placement
 
 
 class Tables(NamedTuple):
@@ -59,19 +38,20 @@ class Paths(NamedTuple):
 
 
 class ExpertMap:
-    """A placement as one rank sees it."""
+    """A placement as one rank sees it. Its experts, as for kernels, are the physical ones."""
 
-    def __init__(self, owner: HostArray, rank: int, nodes: list[list[int]]) -> None:
-        self.owner, self.rank, self.nodes = owner, rank, nodes
-        self.size = size = sum(map(len, nodes))
+    def __init__(self, placement: Placement, rank: int, nodes: list[list[int]]) -> None:
+        self.placement, self.rank, self.nodes = placement, rank, nodes
+        self.owner, self.size = owner, size = placement.owner, placement.size
         self.num_experts = len(owner)
 
-        by_rank = np.argsort(owner, kind="stable")
-        owned = np.bincount(owner, minlength=size)
+        by_rank, bounds = placement.by_rank
+        owned = np.diff(bounds)
         self.local_index = np.empty(len(owner), INT64)
         """Each expert's index among those of its rank."""
-        self.local_index[by_rank] = np.arange(len(owner)) - np.repeat(owned.cumsum() - owned, owned)
-        self.local_experts: list[int] = np.flatnonzero(owner == rank).tolist()
+        self.local_index[by_rank] = np.arange(len(owner)) - np.repeat(bounds[:-1], owned)
+        self.local_experts: list[int] = placement.expert[owner == rank].tolist()
+        """Under the ids by which tokens name them."""
         self.experts_by_rank = np.zeros((size, owned.max()), INT64)
         """A row of experts for each rank, filled up with expert 0."""
         self.experts_by_rank[owner, self.local_index] = np.arange(len(owner))

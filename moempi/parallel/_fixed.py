@@ -24,7 +24,7 @@ from moempi.devices._arguments import (
 )
 from moempi.devices._buffer import Array, Buffer, Form, Shape
 from moempi.devices._device import Device
-from moempi.devices._dtypes import signed, wide_float
+from moempi.devices._dtypes import INT64, signed, wide_float
 from moempi.devices._fp8_format import scale_layout
 from moempi.devices._limits import MAX_TOPK
 from moempi.devices._lookup import device_of, host_device, plain_forms
@@ -90,7 +90,8 @@ class Fixed:
 
         transport = call.transports.for_device(device)
         self._capturable = state.size == 1 or transport.returns_early
-        load = layer.load if device.on_host else arrays.upload(np.zeros_like(layer.load))
+        apart = not device.on_host or experts.placement.has_copies
+        load = arrays.upload(np.zeros(experts.num_experts, INT64)) if apart else layer.load
         layout = layout._replace(shared=slab is not None)
         self._posts = Posts(device, experts, layout, rows, slab, load, transport.new_heartbeat())
         self._posts.returning(self._width, native)
@@ -112,7 +113,7 @@ class Fixed:
         call.commit()
 
         state.fixed_layers += 1
-        if not device.on_host:
+        if apart:
             layer.device_loads.append((device, load))
         self._name = {"fixed_layer": f"the group's ep.fixed number {state.fixed_layers}"}
         self._dispatching = Signature({"operation": "fixed.dispatch", **self._name})
@@ -180,6 +181,7 @@ class Fixed:
         self, call: Collective, x: Array, ids: Array, weights: Array
     ) -> Batch | Exception:
         posts, on_gpu, problem = self._posts, self._on_gpu, None
+        copies = posts.copies
         if on_gpu and not self._enter():
             return not_capturable(f"fixed.dispatch over {call.transports.device_name!r}")
         try:
@@ -189,20 +191,25 @@ class Fixed:
             else:
                 sources = [x]
             leading, kept = checked.leading, checked.new_ids()
+            mapped = kept
+            if copies is not None:
+                ids, mapped = copies.choose(ids)
             outs = (
                 [self._new_rows(), self._new_scales()] if self._new_scales else [self._new_rows()]
             )
         except Exception as error:
             problem, leading, sources = self._remember("fixed.dispatch", error), (0,), []
-            ids, weights = kept, _ = posts.no_slots
+            ids, weights = mapped, _ = posts.no_slots
         row_weights, offsets, serial = posts.new_weights(), posts.new_offsets(), self._serial + 1
 
         routing, posted = posts.gather(call, sources, ids, weights, self._dispatching, serial)
-        maps = posts.kernels.map(routing, row_weights, offsets, kept)
+        maps = posts.kernels.map(routing, row_weights, offsets, mapped)
         self._serial = serial
         self._latest = plan = PostedPlan(posts, maps, serial, leading)
         if problem is None:
             posts.kernels.expand(maps, posted, outs)
+            if copies is not None:
+                copies.name(mapped, kept)
         if on_gpu:
             plan.stream = self._order.leave(posts)
         if problem is not None:

@@ -49,6 +49,9 @@ class Layer(NamedTuple):
     state: GroupState
     signature: Signature
     experts: ExpertMap
+    first_holders: ExpertMap
+    """Each expert on the first of its ranks, which counts and drops for it. Without copies, this is
+    ``experts``."""
     alignment: int
     rank_invariant: bool
     node_sums: bool
@@ -56,9 +59,9 @@ class Layer(NamedTuple):
     """Whether a token with several slots crosses to a node once."""
     load: HostArray
     device_loads: list[tuple[Device, Buffer]]
-    """What the calls of ``ep.fixed`` have added to it on GPUs."""
+    """What the calls of ``ep.fixed`` count apart, by physical expert: on GPUs, or with copies."""
     slab: Slab | None
-    """For small batches, if the ranks can share one."""
+    """For small batches, if the ranks can share one and no expert has copies."""
     posts: dict[tuple[int, Device], Posts | None]
     """By a dispatch's digest."""
     plain: dict[object, tuple[Device, Signature, Shape]]

@@ -12,21 +12,23 @@ import numpy as np
 from moempi.comm._group import GroupLike, Unique, state_of
 from moempi.comm._work import Work
 from moempi.comm.control._signature import Signature
-from moempi.devices._arguments import Counts, as_flag, as_int, as_num_experts
+from moempi.devices._arguments import as_flag, as_int, as_num_experts
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.parallel._backward import CombineBackward, DispatchBackward
 from moempi.parallel._batch import Batch
 from moempi.parallel._combine import Combine
 from moempi.parallel._dispatch import Dispatch, redispatch
-from moempi.parallel._expert_map import ExpertMap, as_owners, describe_owners
+from moempi.parallel._expert_map import ExpertMap
 from moempi.parallel._fixed import Fixed
 from moempi.parallel._inputs import Layer, as_sum_flags
+from moempi.parallel._placement import Placement, PlacementLike, as_placement
 from moempi.parallel._plan import Handle
 from moempi.parallel._small import SLAB_BYTES
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 
 _RELAYS = "layer %d sends a token to a node once, to a rank that passes it on to the others there"
@@ -46,7 +48,8 @@ class ExpertParallel(Unique):
         num_experts: E, over all ranks.
         group: A ``Group``, an mpi4py communicator, or None for all ranks.
         alignment: Each expert's rows are padded with zeros to a multiple of this.
-        placement: ``[E]`` rank of each expert; by default consecutive blocks, as equal as can be.
+        placement: Each expert's rank, or a list of ranks that each hold a copy of it. The default
+            is consecutive blocks, as equal as can be.
         rank_invariant: Whether to send every row back and sum it at home. That moves more bytes,
             and gives the bits of one process for any number of ranks and any placement.
         node_sums: Whether each node adds its ranks' sums up before they cross to the token's rank.
@@ -59,26 +62,41 @@ class ExpertParallel(Unique):
         group: GroupLike = None,
         *,
         alignment: int = 1,
-        placement: Counts | None = None,
+        placement: PlacementLike | None = None,
         rank_invariant: bool = False,
         node_sums: bool = False,
     ) -> None:
-        self._state = state = state_of(group)
+        self._open(state_of(group), num_experts, alignment, placement, rank_invariant, node_sums)
+
+    def _open(
+        self,
+        state: GroupState,
+        num_experts: int,
+        alignment: int,
+        placement: PlacementLike | None,
+        rank_invariant: bool,
+        node_sums: bool,
+    ) -> None:
+        self._state = state
 
         def make(call: Collective) -> Layer:
             experts = as_num_experts("num_experts", num_experts)
             multiple = as_int("alignment", alignment, 1)
             invariant, by_node = as_sum_flags(rank_invariant, node_sums)
-            owner, nodes = as_owners(placement, experts, state.size), state.topology.nodes
+            placed, nodes = as_placement(placement, experts, state.size), state.topology.nodes
             values = {
                 "number_of_experts": experts,
-                "placement": describe_owners(owner),
+                "placement": placed.describe(),
                 "alignment": multiple,
                 "rank_invariant_flag": invariant,
                 "node_sums_flag": by_node,
                 "layer": f"the group's ExpertParallel number {state.layers + 1}",
             }
-            signature, expert_map = Signature(values), ExpertMap(owner, state.rank, nodes)
+            signature, expert_map = Signature(values), ExpertMap(placed, state.rank, nodes)
+            firsts = expert_map
+            if placed.has_copies:
+                alone = Placement.of_owners(placed.owner[placed.first], state.size)
+                firsts = ExpertMap(alone, state.rank, nodes)
             load = np.zeros(experts, INT64)
             call.agree(None, None, signature, last=True)
             state.layers += 1
@@ -86,17 +104,30 @@ class ExpertParallel(Unique):
             relays = expert_map.relay_saves or (by_node and 1 < len(nodes) < state.size)
             if state.rank == 0 and len(nodes) > 1:
                 logging.getLogger("moempi").info(_RELAYS if relays else _DIRECT, state.layers)
-            options, slab = (multiple, invariant, by_node), state.slab(SLAB_BYTES * state.size)
-            return Layer(state, signature, expert_map, *options, relays, load, [], slab, {}, {})
+            slab = None if placed.has_copies else state.slab(SLAB_BYTES * state.size)
+            options = multiple, invariant, by_node, relays
+            return Layer(state, signature, expert_map, firsts, *options, load, [], slab, {}, {})
 
         self._layer = state.run("ExpertParallel", make)
         self._number = np.array([next(_numbers)])
         numbered[self._number.item()] = self
 
+    def _placed(self, placement: PlacementLike) -> ExpertParallel:
+        """Collective: a layer like this one, with another placement."""
+        layer, new = self._layer, ExpertParallel.__new__(ExpertParallel)
+        sums = layer.rank_invariant, layer.node_sums
+        new._open(self._state, self.num_experts, layer.alignment, placement, *sums)
+        return new
+
     @property
     def num_experts(self) -> int:
         """The number of experts over all ranks."""
-        return self._layer.experts.num_experts
+        return self._layer.first_holders.num_experts
+
+    @property
+    def placement(self) -> list[int] | list[list[int]]:
+        """Each expert's rank, or if lists were given its ranks, ascending."""
+        return self._layer.experts.placement.tolist()
 
     @property
     def local_experts(self) -> list[int]:
@@ -231,10 +262,12 @@ class ExpertParallel(Unique):
 
         def add_up(call: Collective) -> HostArray:
             call.sign(None, {**layer.signature.values, "reset_flag": as_flag("reset", reset)})
-            on_gpus = sum(device.arrays.download(load) for device, load in layer.device_loads)
-            total = call.add_up(layer.load + on_gpus)
+            apart, first = np.zeros_like(layer.load), layer.experts.placement.first
+            for device, load in layer.device_loads:
+                apart += np.add.reduceat(device.arrays.download(load), first)
+            total = call.add_up(layer.load + apart)
             if reset:
-                layer.load[:] = -on_gpus
+                layer.load[:] = -apart
             return total
 
         return self._state.run("load", add_up)
@@ -242,6 +275,6 @@ class ExpertParallel(Unique):
     def __repr__(self) -> str:
         experts = self._layer.experts
         return (
-            f"<ExpertParallel: {len(experts.local_experts)} of {experts.num_experts} experts "
+            f"<ExpertParallel: {len(experts.local_experts)} of {self.num_experts} experts "
             f"on rank {experts.rank} of {experts.size}>"
         )

@@ -145,6 +145,8 @@ class Plan(Handle):
     """``[R]`` weight of each row."""
     labels: Buffer | None
     """``[R]`` negative at padding; None if there is none."""
+    named: Buffer | None = None
+    """With copies, ``batch.topk_idx``: what the physical experts in ``routes`` stand for."""
     slot_sum: tuple[Slots, Buffer] | None = None
     """With ``rank_invariant``: maps that list a token's slots by expert, and the slots' weights."""
     slots: tuple[Hashable, Slots] | None = None

@@ -94,6 +94,32 @@ def _block(index: int, rows: int) -> slice:
     return slice(index * rows, (index + 1) * rows)
 
 
+class Copies:
+    """With no counts to go by, token t of rank r takes copy ``(r + t) % n`` of an expert's n."""
+
+    def __init__(self, device: Device, experts: ExpertMap) -> None:
+        self._device, self._rank, placement = device, experts.rank, experts.placement
+        tables = (
+            placement.first,
+            placement.num_copies,
+            placement.expert,
+            np.ones(experts.num_experts),
+        )
+        self._first, self._count, self._expert, self._ones = (
+            device.arrays.upload(it.astype(INT32)) for it in tables
+        )
+
+    def choose(self, ids: Buffer) -> tuple[Buffer, Buffer]:
+        """The ``[T, K]`` physical ids, and room for those that are kept."""
+        chosen, kept = (self._device.arrays.empty(ids.shape, INT32) for _ in range(2))
+        self._device.kernels.pick_copies(ids, self._first, self._count, chosen, shift=self._rank)
+        return chosen, kept
+
+    def name(self, physical: Buffer, out: Buffer) -> None:
+        """The way back."""
+        self._device.kernels.pick_copies(physical, self._expert, self._ones, out)
+
+
 class Posts:
     """The buffers and kernels for batches of one shape."""
 
@@ -109,6 +135,7 @@ class Posts:
     ) -> None:
         self.device, self.experts, self.layout, arrays = device, experts, layout, device.arrays
         self._slab = slab
+        self.copies = Copies(device, experts) if experts.placement.has_copies else None
         self.status = arrays.upload(np.full(STATUS_WORDS, -1, INT32))
         self.kernels = device.kernels.fixed(layout, self.status, load, heartbeat)
         self.new_weights = arrays.allocator((layout.num_rows,), layout.weights, result=True)
@@ -252,9 +279,10 @@ class Posts:
                 "ranks must use the same fixed layer, handle and options, and replay the same graph"
             )
         if outside >= 0:
+            last = self.experts.placement.num_experts - 1
             return (
                 f"topk_idx: token {outside} named an expert that does not exist, so that slot was "
-                f"dropped; pass ids from 0 to {len(layout.owner) - 1}, or -1 for an empty slot"
+                f"dropped; pass ids from 0 to {last}, or -1 for an empty slot"
             )
         if repeated >= 0:
             return (

@@ -51,6 +51,8 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
         nbytes = 2**62 if held.has_copies else sum(2 * it.nbytes for it in dense.values())
         signature = {"number_of_parameters_left_to_DDP": len(held.replicated) - len(dense)}
         reducer, holders, anywhere = _agree(call, held, nbytes, signature, missing)
+        for module in held.modules:
+            module._averaged = True
         if state.size == 1:
             _spread_overflow(reducer, held)
             return

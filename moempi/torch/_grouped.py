@@ -41,9 +41,7 @@ class GroupedSwiGLU(nn.Module):
         count = len(ep.local_experts)
         stacks = torch.empty(count, 2 * inner, width), torch.empty(count, width, inner)
         for index, expert in enumerate(ep.local_experts):
-            self.add_module(str(expert), holder := nn.Module())
-            for name, stack in zip(_NAMES, stacks, strict=True):
-                holder.register_parameter(name, nn.Parameter(stack[index].data))
+            self.add_module(str(expert), holder_of(*(stack[index].data for stack in stacks)))
         self.register_load_state_dict_post_hook(_restack)  # type: ignore[no-untyped-call]
         if not stacks[0].is_meta:
             self.reset_parameters()
@@ -96,11 +94,23 @@ class GroupedSwiGLU(nn.Module):
         _restack(self)
 
 
-@torch.no_grad()
+def holder_of(*weights: Tensor) -> nn.Module:
+    """The module that has one expert's weights; by default, empty ones."""
+    holder = nn.Module()
+    for name, weight in zip(_NAMES, weights or [torch.empty(0)] * len(_NAMES), strict=True):
+        holder.register_parameter(name, nn.Parameter(weight))
+    return holder
+
+
 def _restack(module: GroupedSwiGLU, *_: object) -> None:
     """Casting and copying give each parameter memory of its own. Then each call would copy them."""
+    stack_weights(list(module.children()))
+
+
+@torch.no_grad()
+def stack_weights(holders: list[nn.Module]) -> None:
     for name in _NAMES:
-        weights = module._weights(name)
+        weights = [getattr(holder, name) for holder in holders]
         plain = all(type(it) is nn.Parameter and not it.is_meta for it in weights)
         if weights and plain and not lie_stacked(weights):
             for weight, place in zip(weights, torch.stack(weights), strict=True):

@@ -112,7 +112,9 @@ def _find(handle: Tensor) -> Arrived:
     return arrived
 
 
-def _run(state: "GroupState", operation: str, task: Callable[[], Flagged]) -> tuple[Any, list[bool]]:
+def _run(
+    state: "GroupState", operation: str, task: Callable[[], Flagged]
+) -> tuple[Any, list[bool]]:
     with torch.no_grad():
         return state.run(operation, lambda call: task().run(call))
 

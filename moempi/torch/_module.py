@@ -20,7 +20,7 @@ from moempi.torch import _start
 from moempi.torch._dispatch import SUMMABLE, Request
 from moempi.torch._experts import SeparateExperts, check_module, like_rows, logits_of, name_for
 from moempi.torch._gate import topk_gate
-from moempi.torch._grouped import GroupedSwiGLU
+from moempi.torch._grouped import GroupedSwiGLU, holder_of
 from moempi.torch._losses import Routed
 from moempi.torch._pipeline import round_trip
 from moempi.torch._ranks import (
@@ -32,6 +32,7 @@ from moempi.torch._ranks import (
     recomputing,
     state_of_layer,
 )
+from moempi.torch._rebalance import Optimizers, rebalance
 from moempi.torch._wrappers import check_wrappers, left_alone
 
 _GATE_OPTIONS = tuple(name for name in DEFAULTS if name != "bias")
@@ -51,7 +52,7 @@ class MoE(nn.Module):
         hidden_size: H.
         k: Experts for each token.
         make_expert: Given a local expert's global id, returns a module from ``[n, H]`` to
-            ``[n, H]``. In grad mode n may be 0.
+            ``[n, H]``. In grad mode n may be 0. It is kept, for ``rebalance``.
         experts: In place of ``make_expert``, one module from a batch to its ``[R, H]`` rows.
         router: A module from ``[T, H]`` tokens to ``[T, E]`` logits; by default a linear map with
             no bias. It runs in float32 at least.
@@ -103,8 +104,7 @@ class MoE(nn.Module):
             deferred = any(it.is_meta for it in self.parameters())
             with torch.random.fork_rng([], enabled=deferred):
                 seed = self._start_replicas("MoE", _start.tensors_of(self))
-            # A function may hold a whole model alive, so it is kept only if it will be needed.
-            self._make_expert = _Kept(make_expert if deferred else None)
+            self._make_expert, self._seed, self._deferred = _Kept(make_expert), seed, deferred
             if make_expert is not None:
                 made = {str(it): _make(make_expert, it, seed) for it in ep.local_experts}
                 self.experts = SeparateExperts(made)
@@ -146,7 +146,11 @@ class MoE(nn.Module):
         self._routed: Routed | None = None
         self._load = torch.zeros(self.ep.num_experts, dtype=torch.int64, device="cpu")
         """All ranks' slots in training mode, since the bias last changed."""
+        self._rows = self._load.clone()
+        """Those that the experts have kept, in any mode, since the last ``rebalance``."""
         self._bias_is_new = False
+        self._averaged = False
+        """Whether no gradient can have been added since ``average_gradients``."""
 
     def _start_replicas(self, operation: str, replicated: list[tuple[str, Tensor]]) -> int:
         """Copy some tensors from rank 0, and return its seed for the experts."""
@@ -183,10 +187,11 @@ class MoE(nn.Module):
             if self.bias is not None:
                 self.bias.copy_(self.bias.new_tensor(self._first_bias or 0))
                 tensors.append(("bias", self.bias))
-            seed = self._start_replicas(operation, tensors)
+            self._seed = seed = self._start_replicas(operation, tensors)
             if isinstance(experts, SeparateExperts):
+                make_expert = self._make_expert.function if self._deferred else None
                 for name, expert in experts.items():
-                    _restart(expert, int(name), seed, self._make_expert.function)
+                    _restart(expert, int(name), seed, make_expert)
             elif self.ep.local_experts and not isinstance(experts, GroupedSwiGLU):
                 with _start.seeded(seed + self.ep.local_experts[0]):
                     _start.reset("experts", experts)
@@ -226,7 +231,9 @@ class MoE(nn.Module):
         aux_loss = routed.balancing_loss()  # Checkpointing needs the same steps both times.
         if not again:
             self._record(routed, aux_loss)
-        elif aux_loss.requires_grad and self.training and not self.aux_loss.requires_grad:
+            return out
+        self._averaged = False
+        if aux_loss.requires_grad and self.training and not self.aux_loss.requires_grad:
             warnings.warn(
                 "under reentrant checkpointing, aux_loss and z_loss have no gradient; pass "
                 "use_reentrant=False",
@@ -252,9 +259,9 @@ class MoE(nn.Module):
         if padding is not None and shared is not None:
             out = out.masked_fill(padding, 0)
         sigmoid, ranks = self._gate_options.get("score") == "sigmoid", self.ep._layer.experts.size
-        return out.view(x.shape), Routed(
-            logits, scores, padding, load, ids.shape[1], ranks, sigmoid
-        )
+        # To autograd this is no view, which would lose FSDP's hook when it is written to.
+        out = torch.ops.aten._unsafe_view(out, x.shape)
+        return out, Routed(logits, scores, padding, load, ids.shape[1], ranks, sigmoid)
 
     def _run_experts(self, batch: Batch) -> Tensor:
         return like_rows("experts", self.experts(batch), batch.x)
@@ -267,6 +274,11 @@ class MoE(nn.Module):
     def _record(self, routed: Routed, aux_loss: Tensor) -> None:
         vars(self)["aux_loss"], vars(self)["_routed"] = aux_loss, routed
         vars(self)["_bias_is_new"] = False
+        if torch.is_grad_enabled():
+            vars(self)["_averaged"] = False
+        capacity = self._dispatch_options.get("capacity")
+        rows = routed.load if capacity is None else routed.load.clamp(max=capacity)
+        vars(self)["_rows"] = self._rows + rows
         if self.training:
             vars(self)["_load"] = self._load + routed.load
 
@@ -301,6 +313,28 @@ class MoE(nn.Module):
         signs = torch.from_numpy(np.sign(load.sum() - load * len(load)))
         self.bias.add_(signs.to(self.bias), alpha=float(rate))
         self._load, self._bias_is_new = torch.zeros_like(self._load), True
+
+    @eager
+    @torch.no_grad()
+    def rebalance(self, optimizer: Optimizers = None, *, spare_slots: int = 0) -> None:
+        """Collective: place the experts by this module's load since the last time, and move them.
+
+        If any moves, the module gets a new ``ep``. After an error it is as it was. Call this
+        between steps.
+
+        Args:
+            optimizer: The one that trains the experts, or a list of them. Its parameters and its
+                state follow the experts.
+            spare_slots: As for ``balance_experts``. With 0, experts lose any copies.
+        """
+
+        def make(expert: int) -> nn.Module:
+            function = self._make_expert.function
+            return holder_of() if function is None else _make(function, expert, self._seed)
+
+        given = self.ep, self.experts, set[Tensor](self.parameters()), make, self._rows
+        self.ep = rebalance(*given, optimizer, spare_slots, self._averaged)
+        self._rows = torch.zeros_like(self._rows)
 
     def extra_repr(self) -> str:
         options = {"k": self.k} | self._gate_options | self._dispatch_options

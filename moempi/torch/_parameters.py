@@ -43,6 +43,26 @@ class _Layer(NamedTuple):
     name: str
     ep: ExpertParallel
     experts: nn.Module
+    prefix: str
+    """What the names of the experts' parameters start with."""
+
+    def has_copies(self, state: GroupState) -> bool:
+        return self.ep._state.size < state.size or self.ep._layer.experts.placement.has_copies
+
+    def holders_of(self, name: str) -> list[int]:
+        """The ranks of the layer's own group that have one of this rank's parameters."""
+        placement = self.ep._layer.experts.placement
+        if not placement.has_copies:
+            return [self.ep._state.rank]
+        key = name.removeprefix(self.prefix).partition(".")[0]
+        if key not in map(str, self.ep.local_experts):
+            raise ValueError(
+                f"experts of {self.name} have copies, but {name} belongs to no one expert; use "
+                "make_expert or GroupedSwiGLU, or name each expert's parameters after its id"
+            )
+        first, count = placement.first[int(key)], placement.num_copies[int(key)]
+        ranks: list[int] = placement.owner[first : first + count].tolist()
+        return ranks
 
 
 class _Survey:
@@ -52,6 +72,7 @@ class _Survey:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
         self.layers: list[_Layer] = []
+        self.modules: list[MoE] = []
         self.wrappers: list[DistributedDataParallel] = []
         self._dense: dict[int, tuple[str, nn.Parameter]] = {}
         self._experts: dict[int, tuple[str, nn.Parameter, _Layer | None]] = {}
@@ -62,9 +83,11 @@ class _Survey:
     def _visit(self, module: nn.Module, prefix: str, inside: _Layer | None) -> None:
         layer = None
         if isinstance(module, MoE):
-            self.layers.append(layer := _Layer(prefix[:-1] or "model", module.ep, module.experts))
+            layer = _Layer(prefix[:-1] or "model", module.ep, module.experts, f"{prefix}experts.")
+            self.layers.append(layer)
+            self.modules.append(module)
         elif isinstance(module, GroupedSwiGLU) and inside is None:
-            self.layers.append(inside := _Layer(prefix[:-1] or "model", module.ep, module))
+            self.layers.append(inside := _Layer(prefix[:-1] or "model", module.ep, module, prefix))
         elif isinstance(module, DistributedDataParallel):
             self.wrappers.append(module)
         for name, parameter in module._parameters.items():
@@ -104,13 +127,16 @@ class Parameters:
         self.replicated = {name: it for name, it in dense if not is_sharded(it)}
         self.sharded = {name: it for name, it in dense if is_sharded(it)}
         self.experts = {name: it for name, it, _ in experts}
-        self._copied = {
-            name: layer.name
-            for name, _, layer in experts
-            if layer is not None and layer.ep._state.size < state.size
-        }
-        """The layers of the experts' parameters that other ranks hold too."""
-        self.has_copies = any(layer.ep._state.size < state.size for layer in layers)
+        self.modules = survey.modules
+        self._copied: dict[str, tuple[str, bool]] = {}
+        """The experts' parameters that other ranks hold too: the layer of each, and whether this
+        rank is the first in the layer's own group to hold it."""
+        for name, _, within in experts:
+            if within is not None and within.has_copies(state):
+                ranks, own = within.holders_of(name), within.ep._state
+                if len(ranks) > 1 or own.size < state.size:
+                    self._copied[name] = within.name, ranks[0] == own.rank
+        self.has_copies = any(layer.has_copies(state) for layer in layers)
         self.averaged: set[nn.Parameter] = set()
         """Those whose gradients DDP has averaged over these ranks."""
 
@@ -141,7 +167,7 @@ class Parameters:
         if not self.has_copies:
             return {}
         if 0 in serials or len(set(serials)) > 1:
-            mine = {name: (it, _sample(self.experts[name])) for name, it in self._copied.items()}
+            mine = {name: (*it, _sample(self.experts[name])) for name, it in self._copied.items()}
             leads = [name for name, ranks in self._members.items() if ranks[0] == self._state.rank]
             holders = _match(call.channel.allgather((leads, mine)))
             _copies[self._model] = Copies(call.channel.begun, self._layout, holders)
@@ -170,15 +196,15 @@ def _match(reports: list[Any]) -> dict[str, tuple[int, ...]]:
         for name in experts:
             holders.setdefault(name, []).append(rank)
     for name, ranks in holders.items():
-        layer, sample = reports[ranks[0]][1][name]
-        if len(ranks) != copies[layer]:
+        layer, _, sample = reports[ranks[0]][1][name]
+        if (groups := sum(reports[rank][1][name][1] for rank in ranks)) != copies[layer]:
             raise shared(
                 ValueError(
-                    f"group holds {copies[layer]} copies of {layer}, but {name} is on "
-                    f"{len(ranks)} of its ranks; give each copy the same experts and placement"
+                    f"group holds {copies[layer]} copies of {layer}, but {name} is in "
+                    f"{groups} of them; give each copy the same experts"
                 )
             )
-        if any(reports[rank][1][name][1] != sample for rank in ranks):
+        if any(reports[rank][1][name][2] != sample for rank in ranks):
             raise shared(
                 ValueError(
                     f"the copies of {name} on ranks {ranks} differ; seed all ranks alike before "

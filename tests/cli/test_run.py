@@ -103,6 +103,22 @@ def test_balancing_evens_the_load(run):
     assert max(rows) <= min(1.05 * np.mean(rows), max(run()["rows_by_rank"]))
 
 
+@pytest.mark.parametrize("more", [(), ("--capacity-factor", 2, "--drop", "weight"), ("--fixed",)])
+def test_copies_level_the_load(run, more):
+    data = run("--balance", "--spare-slots", 1, *more)
+    assert data["rows_by_rank_before"] == run(*more)["rows_by_rank"]
+    assert max(map(len, data["placement"])) > 1 or WORLD.size == 1
+    if "--fixed" not in more:
+        assert max(data["rows_by_rank"]) <= 1.01 * np.mean(data["rows_by_rank"]) + 1
+
+
+def test_copies_keep_the_invariant_checksum_and_show_in_the_table(run, command):
+    words = "--balance", "--spare-slots", 2, "--rank-invariant"
+    assert run(*words)["checksum"] == one_process_checksum()
+    assert ("Rows before" in command(*SMALL, *words).out) == (WORLD.size > 1)
+    assert "pass both" in command(*SMALL, "--spare-slots", 1).err
+
+
 def test_a_rank_keeps_only_its_own_experts(run, monkeypatch):
     made = []
     monkeypatch.setattr(_layer, "Weights", lambda *it: made.append(it) or Weights(*it))
@@ -235,8 +251,14 @@ def test_the_plot_shows_the_load(run, tmp_path, monkeypatch):
     monkeypatch.setattr(_plot, "draw", lambda *it: figures.append(draw(*it)) or figures[-1])
     data = run("--plot", tmp_path / "load.png", "--balance")
     run("--plot", tmp_path / "many.svg", "--experts", 300, "--capacity-factor", 9)
+    run("--plot", tmp_path / "copies.png", "--balance", "--spare-slots", 1)
     if WORLD.rank == 0:
         experts, ranks = ([bar.get_height() for bar in it.patches] for it in figures[0].axes)
         assert (experts, ranks) == (np.bincount(IDS.ravel()).tolist(), data["rows_by_rank"])
+        tops = {
+            round(it.get_center()[0]): it.get_y() + it.get_height()
+            for it in figures[2].axes[0].patches
+        }
+        assert list(tops.values()) == experts
         assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
         assert "<svg" in (tmp_path / "many.svg").read_text()

@@ -35,12 +35,19 @@ class FixedModel(Model):
     def fitting(self):
         """The ids, less the slots whose rows would lie past ``max_rows`` on their expert's rank."""
         kept = self.ids.astype(np.int64 if self.ids.dtype.kind == "u" else self.ids.dtype)
-        used = dict.fromkeys(self.owner, 0)
-        for expert, rank in enumerate(self.owner if self.max_rows is not None else []):
-            slots = np.argwhere(self.ids == expert)
-            for token, column in slots[max(0, self.whole_blocks(self.max_rows) - used[rank]) :]:
-                kept[token, column] = -1
-            used[rank] += -(-len(slots) // self.alignment) * self.alignment
+        turns = np.concatenate([rank + np.arange(n) for rank, n in enumerate(self.tokens)])
+        self.ranks, used = np.full(self.ids.shape, -1), [0] * len(self.tokens)
+        for expert, ranks in enumerate(self.holders):
+            for copy, rank in enumerate(ranks):
+                slots = np.argwhere((self.ids == expert) & (turns[:, None] % len(ranks) == copy))
+                self.ranks[tuple(slots.T)] = rank
+                room = (
+                    len(slots)
+                    if self.max_rows is None
+                    else self.whole_blocks(self.max_rows) - used[rank]
+                )
+                kept[tuple(slots[max(0, room) :].T)] = -1
+                used[rank] += -(-len(slots) // self.alignment) * self.alignment
         return kept
 
     def dispatch(self, given=None):
@@ -63,7 +70,7 @@ class FixedModel(Model):
             assert batch.scale is None
         else:
             assert_same(get(batch.scale)[rows], self.rows_of(scale).tokens[rows])
-        counts = np.array([(self.kept == expert).sum() for expert in self.local], np.int64)
+        counts = np.array([(self.served_here() == expert).sum() for expert in self.local], np.int64)
         assert_same(batch.counts, counts)
         assert_same(batch.offsets, offsets)
         assert_same(get(batch.device_offsets), offsets.astype("i4"))

@@ -1,5 +1,6 @@
 """Run the layer on this rank, and hold it to a plain reference that sees all ranks' tokens."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,21 @@ def drop_over_capacity(ids, weights, capacity, drop):
         for at in slots[capacity:]:
             kept[at] = -1
     return kept
+
+
+def least_peak(holders, counts):
+    """The fewest rows that the busiest rank can have: by Hall's theorem, the highest mean that any
+    set of ranks gets from the experts that have no rank outside it."""
+    linked = sorted({rank for ranks in holders if len(ranks) > 1 for rank in ranks})
+    sets = [{rank} for ranks in holders for rank in ranks]
+    sets += [set(it) for n in range(2, len(linked) + 1) for it in itertools.combinations(linked, n)]
+    return max(
+        -(
+            -sum(int(n) for n, ranks in zip(counts, holders, strict=True) if it >= set(ranks))
+            // len(it)
+        )
+        for it in sets
+    )
 
 
 @dataclass
@@ -56,18 +72,21 @@ class Model:
         if self.owner is None:
             blocks = np.array_split(range(self.experts), size)
             self.owner = [rank for rank, block in enumerate(blocks) for _ in block]
+        self.holders = [sorted(np.atleast_1d(ranks).tolist()) for ranks in self.owner]
+        self.has_copies = max(map(len, self.holders)) > 1
 
     def join(self, backend, group):
         """Make the layer, as one rank of ``group``."""
         options = {"alignment": self.alignment, "rank_invariant": self.rank_invariant}
         options["node_sums"] = self.node_sums
+        self.group = group
         self.ep = moempi.ExpertParallel(self.experts, group, placement=self.placement, **options)
         return self.use(backend, self.ep, group.rank)
 
     def use(self, backend, ep, rank):
         self.backend, self.ep, self.rank = backend, ep, rank
         self.mine = slice(sum(self.tokens[:rank]), sum(self.tokens[: rank + 1]))
-        self.local = [e for e, owner in enumerate(self.owner) if owner == rank]
+        self.local = [e for e, ranks in enumerate(self.holders) if rank in ranks]
         assert ep.local_experts == self.local
         return self
 
@@ -79,8 +98,29 @@ class Model:
     def put(self, array):
         return self.backend.put(samples.laid_out(array, self.layout))
 
+    def served_by(self):
+        """``[tokens, k]`` rank of each slot, -1 if it has none."""
+        if self.has_copies:
+            return np.where(self.kept >= 0, self.ranks, -1)
+        return np.array([*(it[0] for it in self.holders), -1])[self.kept]
+
+    def served_here(self):
+        return np.where(self.served_by() == self.rank, self.kept, -1)
+
+    def learn_cut(self, batch):
+        """Several cuts may be best. So take the lengths from the ranks, and check that they are."""
+        mine = np.zeros((1, self.experts), np.int64)
+        mine[0, self.local] = batch.counts
+        lengths = moempi.all_gather(mine, self.group)
+        counts = [(self.kept == expert).sum() for expert in range(self.experts)]
+        assert lengths.sum(axis=0).tolist() == counts
+        assert lengths.sum(axis=1).max() == least_peak(self.holders, counts)
+        self.ranks = np.full(self.ids.shape, -1)
+        for expert, ranks in enumerate(self.holders):
+            self.ranks[self.kept == expert] = np.repeat(ranks, lengths[ranks, expert])
+
     def rows_of(self, x):
-        return reference.permute(x, self.kept, self.weights, self.local, self.alignment)
+        return reference.permute(x, self.served_here(), self.weights, self.local, self.alignment)
 
     def dispatch(self, scale=None):
         self.kept = self.ids
@@ -91,6 +131,8 @@ class Model:
         if scale is not None:
             options["scale"] = self.put(scale[self.mine])
         self.batch = self.call("dispatch", *inputs, **options)
+        if self.has_copies:
+            self.learn_cut(self.batch)
         self.check_batch(self.batch, self.x, scale)
         for array, original in zip(inputs, (self.x, self.ids, self.weights), strict=True):
             assert_same(self.backend.get(array), original[self.mine])
@@ -104,7 +146,7 @@ class Model:
             assert batch.scale is None
         else:
             assert_same(get(batch.scale), self.rows_of(scale).tokens)
-        counts = np.array([(self.kept == expert).sum() for expert in self.local], np.int64)
+        counts = np.array([(self.served_here() == expert).sum() for expert in self.local], np.int64)
         assert_same(batch.counts, counts)
         assert_same(batch.offsets, wanted.offsets)
         assert_same(get(batch.device_offsets), wanted.offsets.astype("i4"))
@@ -121,19 +163,19 @@ class Model:
     def as_rows(self, by_slot, padding):
         layout = self.rows_of(self.x[:, :0])
         rows = np.full((len(layout.probs), *by_slot.shape[2:]), padding, by_slot.dtype)
-        for (token, column), expert in np.ndenumerate(self.kept):
+        for (token, column), expert in np.ndenumerate(self.served_here()):
             if expert in self.local:
                 rows[layout.rowmap[token, expert]] = by_slot[token, column]
         return rows
 
     def sums(self, by_slot, weighted):
         width, dtype = by_slot.shape[2], by_slot.dtype
-        out = np.zeros((len(by_slot), width), dtype)
+        out, ranks = np.zeros((len(by_slot), width), dtype), self.served_by().tolist()
         for token in range(self.mine.start, self.mine.stop):
             by_rank = {}
-            for expert, column in sorted((e, k) for k, e in enumerate(self.kept[token]) if e >= 0):
+            for _, column in sorted((e, k) for k, e in enumerate(self.kept[token]) if e >= 0):
                 term = (self.weights[token, column] if weighted else None, by_slot[token, column])
-                by_rank.setdefault(0 if self.rank_invariant else self.owner[expert], []).append(
+                by_rank.setdefault(0 if self.rank_invariant else ranks[token][column], []).append(
                     term
                 )
             partial = [reference.total(by_rank[rank], width, dtype) for rank in sorted(by_rank)]

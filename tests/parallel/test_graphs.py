@@ -131,6 +131,31 @@ def test_a_replay_on_new_routes_gives_the_usual_bits(backend, group, options, fp
 
 
 @pytest.mark.mpi
+@several_ranks
+@graphs
+def test_a_graph_spreads_tokens_over_copies(backend, group):
+    ep = moempi.ExpertParallel(2, group, placement=[list(range(SIZE))] * 2)
+    with Stream(backend) as stream:
+        given = inputs(0)[0], np.zeros((TOKENS, 1), "i8"), np.ones((TOKENS, 1), "f4")
+        x, ids, weights = map(backend.put, given)
+        fixed = ep.fixed(x, 1, TOKENS)
+        needs_nccl(group)
+
+        def step():
+            batch = fixed.dispatch(x, ids, weights)
+            return batch, fixed.combine(stream.experts(batch), batch.handle)
+
+        (batch, out), replay = stream.capture(step)
+        for expert in (1, 0):
+            stream.fill(ids, given[1] + expert)
+            replay()
+            assert_same(backend.get(out), given[0] * np.float32(expert + 2))
+            assert_same(backend.get(batch.topk_idx), given[1] + expert)
+            assert batch.counts.tolist() == [TOKENS * (1 - expert), TOKENS * expert]
+        fixed.check()
+
+
+@pytest.mark.mpi
 @graphs
 def test_a_graph_remembers_bad_ids_and_keeps_its_layer_alive(backend, group):
     ep, weights = moempi.ExpertParallel(EXPERTS, group), np.ones((TOKENS, 1), "f4")

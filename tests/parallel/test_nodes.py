@@ -47,11 +47,14 @@ def cluster(request, made, backend, transport, monkeypatch):
 @pytest.mark.mpi
 @several_ranks
 @each_transport
-@pytest.mark.parametrize("node_sums", [False, True])
-def test_forward_and_backward(backend, cluster, node_sums):
+@pytest.mark.parametrize(("node_sums", "copies"), [(False, False), (True, False), (True, True)])
+def test_forward_and_backward(backend, cluster, node_sums, copies):
     group, nodes = cluster
     options = {"topk": 5, "alignment": 3, "node_sums": node_sums, "nodes": nodes}
-    model = Model(TOKENS, placement=[e * 7 % 11 % SIZE for e in range(10)], **options)
+    placement = [e * 7 % 11 % SIZE for e in range(10)]
+    if copies:
+        placement[:4] = [[rank, (rank + 1) % SIZE] for rank in placement[:4]]
+    model = Model(TOKENS, placement=placement, **options)
     model.join(backend, group).everything()
     x, scale = (samples.values(model.rng, (sum(TOKENS), 3), dtype) for dtype in ("c8", "i4"))
     given = backend.put(x[model.mine]), model.batch.handle

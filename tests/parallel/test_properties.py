@@ -18,6 +18,9 @@ pytestmark = pytest.mark.mpi
 def models(draw, dtypes):
     experts = draw(st.integers(1, 40))
     ranks = st.lists(st.integers(0, SIZE - 1), min_size=experts, max_size=experts)
+    # The reference's time doubles with each rank that has copies.
+    lists = st.lists(st.integers(max(0, SIZE - 6), SIZE - 1), min_size=1, unique=True)
+    copies = st.lists(st.integers(0, SIZE - 1) | lists, min_size=experts, max_size=experts)
     most = max(6, 96 // SIZE)
     return Model(
         tokens=draw(st.lists(st.just(0) | st.integers(1, most), min_size=SIZE, max_size=SIZE)),
@@ -27,7 +30,7 @@ def models(draw, dtypes):
         dtype=draw(st.sampled_from(dtypes)),
         weight_dtype=draw(st.sampled_from(["f4", "f8", "f2"])),
         alignment=draw(st.sampled_from([1, 1, 3, 16])),
-        placement=draw(st.none() | ranks),
+        placement=draw(st.none() | ranks | copies),
         rank_invariant=draw(st.booleans()),
         capacity=draw(st.none() | st.integers(0, 20)),
         drop=draw(st.sampled_from(["position", "weight"])),

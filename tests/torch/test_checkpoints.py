@@ -25,7 +25,10 @@ def folder(tmp_path):
     return MPI.COMM_WORLD.bcast(tmp_path)
 
 
-def start(ranks, process_group, sharded, **options):
+def start(ranks, process_group, sharded, copies=False, **options):
+    if copies:
+        load = torch.arange(toy.E) ** 3
+        options["placement"] = moempi.balance_experts(load, ranks.size, spare_slots=1)
     model = toy.model(ranks, **options).double()
     experts = expert_parameters(model)
     if sharded:
@@ -61,6 +64,7 @@ def state_of(model, optimizer):
     ("before", "after"),
     [
         ({}, {}),
+        pytest.param({"copies": True}, {"copies": True}, marks=pytest.mark.long),
         pytest.param({"grouped": False}, {"spread": 2}, marks=pytest.mark.long),
         pytest.param({"sharded": True}, {"grouped": False}, marks=pytest.mark.long),
         pytest.param({}, {"sharded": True}, marks=pytest.mark.long),

@@ -4,6 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
+
 from moempi.cli._arrays import DEVICES, choose_arrays
 from moempi.cli._job import CommandError, agree, open_group, share, together
 from moempi.cli._pictures import check_plot
@@ -18,6 +20,7 @@ from moempi.comm._group import TRANSPORTS, Group, state_of
 from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS
 from moempi.parallel._balance import balance_experts
 from moempi.parallel._inputs import DROP_POLICIES
+from moempi.parallel._placement import Placement, as_placement
 
 _MOST_STEPS = 200
 _LOCAL_OPTIONS = ("execute", "routing", "keys", "plot", "json")
@@ -59,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank-invariant", action="store_true", help="get the same bits on any number of ranks")
     add("--fixed", action="store_true", help="use fixed shapes, as a decode step does")
     add("--balance", action="store_true", help="place the experts to even out the ranks' load")
+    number("--spare-slots", 0, MAX_EXPERTS, 0, "with --balance, room on each rank for N copies")
 
     add = parser.add_argument_group("report").add_argument
     number("--steps", 1, _MOST_STEPS, 3, "timed steps, after one that is not")
@@ -70,11 +74,11 @@ def execute(args: argparse.Namespace) -> int:
     with open_group(args.transport) as group:
         problem = _prepare(args, group)
         arrays = choose_arrays(args.device, group)
-        owner = balance_experts(problem.rows, group.size) if args.balance else problem.blocks
-        layer = Layer(problem, owner, group, arrays)
+        placement = _balance(problem, args.spare_slots, group) if args.balance else problem.blocks
+        layer = Layer(problem, placement, group, arrays)
         limit_blas_threads()  # The layer has found out which ranks share cores.
         outcomes = [Outcome(*it) for it in share(group, layer.run(args.steps))]
-        summary = summarise(problem, owner, outcomes, layer.padded) | {
+        summary = summarise(problem, placement, outcomes, layer.padded) | {
             "ranks": group.size,
             "nodes": len(state_of(group).topology.nodes),
             "device": arrays.name,
@@ -82,18 +86,31 @@ def execute(args: argparse.Namespace) -> int:
             "transport": layer.transport(),
         }
         if group.rank == 0:
-            text = json.dumps(summary) if args.json else render(summary, problem, outcomes)
+            text = (
+                json.dumps(summary) if args.json else render(summary, problem, placement, outcomes)
+            )
             print(text, flush=True)
         with together(group):
             if outcomes[group.rank].fault:
                 raise CommandError(f"the check failed: {outcomes[group.rank].fault}")
             if args.plot and group.rank == 0:
-                save_plot(args.plot, problem, owner)
+                save_plot(args.plot, problem, placement)
     return 0
+
+
+def _balance(problem: Problem, spare_slots: int, group: Group) -> Placement:
+    nodes = np.empty(group.size, np.int64)
+    for node, ranks in enumerate(state_of(group).topology.nodes):
+        nodes[ranks] = node
+    with together(group):
+        placed = balance_experts(problem.rows, group.size, spare_slots=spare_slots, nodes=nodes)
+    return as_placement(placed, problem.routing.num_experts, group.size)
 
 
 def _prepare(args: argparse.Namespace, group: Group) -> Problem:
     with together(group):
+        if args.spare_slots and not args.balance:
+            raise CommandError("--spare-slots is for copies, which --balance places; pass both")
         if args.plot and group.rank == 0:
             check_plot(args.plot)
         problem = make_problem(args, group.size)

@@ -17,6 +17,7 @@ from moempi.devices._buffer import Array
 from moempi.devices._dtypes import UINT8, HostArray
 from moempi.parallel._batch import Batch
 from moempi.parallel._layer import ExpertParallel
+from moempi.parallel._placement import Placement
 
 PHASES = ("dispatch", "experts", "combine")
 
@@ -57,8 +58,15 @@ class Experts:
 class Layer:
     """Making it and running it are collective."""
 
-    def __init__(self, problem: Problem, owner: HostArray, group: Group, arrays: Arrays) -> None:
-        self._problem, self._owner, self._group, self._arrays = problem, owner, group, arrays
+    def __init__(
+        self, problem: Problem, placement: Placement, group: Group, arrays: Arrays
+    ) -> None:
+        self._problem, self._placement, self._group, self._arrays = (
+            problem,
+            placement,
+            group,
+            arrays,
+        )
         self._span = span = problem.span(group.rank)
         self._mine = mine = slice(span.start, span.stop)
         routing = problem.routing
@@ -66,11 +74,11 @@ class Layer:
             routing.num_experts,
             group,
             alignment=problem.alignment,
-            placement=owner,
+            placement=placement.tolist(),
             rank_invariant=problem.rank_invariant,
         )
         with together(group):
-            problem.check_size(owner, on_host=arrays.name == "cpu")
+            problem.check_size(placement, on_host=arrays.name == "cpu")
         with together(group):
             self.x = problem.model.tokens(span)
             inputs = self.x, routing.topk_idx[mine], routing.topk_weights[mine]
@@ -80,7 +88,8 @@ class Layer:
         """Whether every rank sends every other a message for its most tokens."""
         if problem.fixed:
             sizes = routing.topk_idx.shape[1], problem.most_tokens
-            self._fixed = self._ep.fixed(self._inputs[0], *sizes, max_rows=problem.most_rows(owner))
+            most_rows = int(problem.by_rank(placement, problem.alignment).max())
+            self._fixed = self._ep.fixed(self._inputs[0], *sizes, max_rows=most_rows)
             self.padded = not self._fixed._posts.layout.shared
 
     def transport(self) -> str:
@@ -92,7 +101,7 @@ class Layer:
     def run(self, steps: int) -> Outcome:
         """Take a step that compiles the kernels and then ``steps`` timed ones, and check all."""
         with together(self._group):
-            kept, expected = self._reference()
+            kept, served_by, expected = self._reference()
         fault, seconds = None, []
         for _ in range(1 + steps):
             out, ids, rows, times = self._step()
@@ -103,7 +112,7 @@ class Layer:
         if self._fixed is not None:
             self._fixed.check()
 
-        ranks = np.where(ids >= 0, self._owner[ids], self._group.rank)
+        ranks = np.where(ids >= 0, served_by, self._group.rank)
         ranks.sort(axis=1)
         away = ranks != self._group.rank
         first = np.diff(ranks, axis=1, prepend=-1) != 0
@@ -112,12 +121,14 @@ class Layer:
         sent = int((away & first).sum()), int(away.sum())
         return Outcome(rows, int(dropped), *sent, seconds[1:], checksum, fault)
 
-    def _reference(self) -> tuple[HostArray, HostArray]:
-        problem = self._problem
-        kept = kept_routes(problem.routing, problem.capacity, problem.drop)[self._mine]
-        owner = np.zeros_like(self._owner) if problem.rank_invariant else self._owner
-        weights = problem.routing.topk_weights[self._mine]
-        return kept, expected_output(problem.model, self.x, kept, weights, owner)
+    def _reference(self) -> tuple[HostArray, HostArray, HostArray]:
+        """For this rank's tokens: the ids that are kept, their ranks, and the output."""
+        problem, placement, mine = self._problem, self._placement, self._mine
+        kept = kept_routes(problem.routing, problem.capacity, problem.drop)
+        kept, ranks = kept[mine], placement.owner[problem.physical(placement, kept)[mine]]
+        summed_on = np.zeros_like(ranks) if problem.rank_invariant else ranks
+        weights = problem.routing.topk_weights[mine]
+        return kept, ranks, expected_output(problem.model, self.x, kept, weights, summed_on)
 
     def _step(self) -> tuple[Array, Array, int, list[float]]:
         """Ranks meet between phases, so that none is charged for a wait in the one before."""

@@ -8,14 +8,14 @@ import numpy as np
 from moempi.cli._job import CommandError
 from moempi.cli.run._problem import Problem
 from moempi.cli.run._report import peak
-from moempi.devices._dtypes import HostArray
+from moempi.parallel._placement import Placement
 
 _MOST_BARS = 256
 _PALE = "0.82"
 
 
-def draw(problem: Problem, owner: HostArray) -> Any:
-    """The matplotlib figure. An expert has the colour of its rank."""
+def draw(problem: Problem, placement: Placement) -> Any:
+    """The matplotlib figure. An expert's rows have the colours of the ranks that serve them."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -23,14 +23,17 @@ def draw(problem: Problem, owner: HostArray) -> Any:
     figure: Any = Figure(figsize=(11, 4.4), layout="constrained")
     experts, ranks = figure.subplots(1, 2, width_ratios=(2, 1))
     palette = colormaps["tab10"](np.arange(problem.ranks) % 10)
-    load, rows = problem.load, problem.rows
-    for axes, noun, wanted, kept, colours in (
-        (experts, "expert", load, rows, palette[owner]),
-        (ranks, "rank", problem.by_rank(owner, load), problem.by_rank(owner, rows), palette),
+    load, rows, cut = problem.load, problem.rows, problem.cut(placement)
+    by_rank, dropped = problem.by_rank(placement), (load - rows) / placement.num_copies
+    lost = np.bincount(placement.owner, dropped[placement.expert], problem.ranks)
+    below = cut.cumsum() - cut - (rows.cumsum() - rows)[placement.expert]
+    for axes, noun, wanted, kept, pieces, colours in (
+        (experts, "expert", load, rows, (placement.expert, below, cut), palette[placement.owner]),
+        (ranks, "rank", by_rank + lost, by_rank, (np.arange(problem.ranks), 0, by_rank), palette),
     ):
         if (wanted > kept).any():
-            _bars(axes, wanted, _PALE, label="dropped")
-        _bars(axes, kept, colours if len(kept) <= _MOST_BARS else "C0")
+            _bars(axes, len(kept), (np.arange(len(kept)), 0, wanted), _PALE, label="dropped")
+        _bars(axes, len(kept), pieces, colours if len(kept) <= _MOST_BARS else "C0")
         axes.axhline(kept.mean(), color="black", linewidth=1, linestyle="--", label="mean")
         axes.set_title(f"Busiest {noun}: {peak(kept):.2f} times the mean", fontsize=11)
         axes.set(xlabel=noun, ylabel="rows", xlim=(-0.7, len(kept) - 0.3))
@@ -38,8 +41,8 @@ def draw(problem: Problem, owner: HostArray) -> Any:
         axes.spines[["top", "right"]].set_visible(False)
     if problem.capacity is not None and problem.capacity < load.max():
         experts.axhline(problem.capacity, color="black", linewidth=1, ls=":", label="capacity")
-    if not np.array_equal(owner, problem.blocks):
-        before = problem.by_rank(problem.blocks, rows)
+    if not np.array_equal(placement.owner, problem.blocks.owner):
+        before = problem.by_rank(problem.blocks)
         ranks.plot(before, "kD", markersize=5, markerfacecolor="white", label="before balancing")
     marks: dict[str, Any] = {}
     for axes in (experts, ranks):
@@ -51,16 +54,21 @@ def draw(problem: Problem, owner: HostArray) -> Any:
     return figure
 
 
-def _bars(axes: Any, heights: HostArray, colour: Any, label: str | None = None) -> None:
-    if len(heights) <= _MOST_BARS:
-        axes.bar(np.arange(len(heights)), heights, color=colour, label=label)
+def _bars(
+    axes: Any, count: int, pieces: tuple[Any, Any, Any], colour: Any, label: str | None = None
+) -> None:
+    """``count`` bars, from the place, the bottom and the height of each of their pieces."""
+    places, bottoms, heights = np.broadcast_arrays(*pieces)
+    if count <= _MOST_BARS:
+        axes.bar(places, heights, bottom=bottoms, color=colour, label=label)
     else:  # Bars would be slow to draw, and thinner than a pixel.
         named = np.flatnonzero(heights)
-        axes.vlines(named, 0, heights[named], color=colour, linewidth=1, label=label)
+        ends = bottoms[named], (bottoms + heights)[named]
+        axes.vlines(places[named], *ends, color=colour, linewidth=1, label=label)
 
 
-def save_plot(path: Path, problem: Problem, owner: HostArray) -> None:
+def save_plot(path: Path, problem: Problem, placement: Placement) -> None:
     try:
-        draw(problem, owner).savefig(path, dpi=120)
+        draw(problem, placement).savefig(path, dpi=120)
     except (OSError, RuntimeError) as error:
         raise CommandError(f"cannot write {path}: {error}") from error

@@ -14,7 +14,8 @@ from moempi.cli._routing import Routing, load_routing
 from moempi.cli.run._model import Model
 from moempi.devices._dtypes import HostArray, wide_float
 from moempi.devices._limits import MAX_ROWS
-from moempi.parallel._expert_map import as_owners
+from moempi.parallel._cut import best_cut
+from moempi.parallel._placement import Placement, as_placement
 
 _BYTES_A_SLOT = 48
 
@@ -44,16 +45,36 @@ class Problem:
         return self.load if self.capacity is None else self.load.clip(max=self.capacity)
 
     @property
-    def blocks(self) -> HostArray:
+    def blocks(self) -> Placement:
         """The default placement."""
-        return as_owners(None, self.routing.num_experts, self.ranks)
+        return as_placement(None, self.routing.num_experts, self.ranks)
 
-    def by_rank(self, owner: HostArray, by_expert: HostArray) -> HostArray:
-        return np.bincount(owner, by_expert, self.ranks).astype(np.int64)
+    def cut(self, placement: Placement) -> HostArray:
+        """``[P]`` rows of each physical expert."""
+        if not placement.has_copies:
+            return self.rows
+        if not self.fixed:
+            return best_cut(placement, self.rows).lengths
+        ids = self.physical(placement, self.routing.topk_idx)
+        return np.bincount(ids[ids >= 0], minlength=len(placement.owner))
 
-    def most_rows(self, owner: HostArray) -> int:
-        """The busiest rank's, with padding."""
-        return int(self.by_rank(owner, -(-self.rows // self.alignment) * self.alignment).max())
+    def physical(self, placement: Placement, kept: HostArray) -> HostArray:
+        """All tokens' ``[T, K]`` ids after drops, as the physical experts that serve them."""
+        if not placement.has_copies:
+            return kept
+        if self.fixed:
+            turns = [rank + np.arange(len(self.span(rank))) for rank in range(self.ranks)]
+            copy = np.concatenate(turns)[:, None] % placement.num_copies[kept]
+            return np.where(kept >= 0, placement.first[kept] + copy, -1)
+        ids, in_order = np.full(kept.size, -1), np.argsort(kept, axis=None, kind="stable")
+        runs = np.arange(len(placement.owner)).repeat(self.cut(placement))
+        ids[in_order[kept.size - len(runs) :]] = runs
+        return ids.reshape(kept.shape)
+
+    def by_rank(self, placement: Placement, alignment: int = 1) -> HostArray:
+        """``[W]`` rows."""
+        padded = -(-self.cut(placement) // alignment) * alignment
+        return np.bincount(placement.owner, padded, self.ranks).astype(np.int64)
 
     @property
     def most_tokens(self) -> int:
@@ -69,10 +90,9 @@ class Problem:
         shape = zlib.crc32(repr((experts, ids.shape)).encode())
         return f"{zlib.crc32(weights.tobytes(), zlib.crc32(ids.tobytes(), shape)):08x}"
 
-    def check_size(self, owner: HostArray, on_host: bool) -> None:
+    def check_size(self, placement: Placement, on_host: bool) -> None:
         """Refuse what the average rank has no memory for, before any of it is allocated."""
-        model, alignment = self.model, self.alignment
-        padded = -(-self.rows // alignment) * alignment
+        model, owner, padded = self.model, placement.owner, self.by_rank(placement, self.alignment)
         wide_row = model.width * wide_float(model.dtype).itemsize
         weights = 3 * 4 * model.width * model.hidden
         tokens = len(self.span(self.ranks - 1))

@@ -20,17 +20,17 @@ def kept_routes(routing: Routing, capacity: int | None, drop: str) -> HostArray:
 
 
 def expected_output(
-    model: Model, x: HostArray, ids: HostArray, weights: HostArray, owner: HostArray
+    model: Model, x: HostArray, ids: HostArray, weights: HostArray, ranks: HostArray
 ) -> HostArray:
-    """The ``[T, H]`` output. Each owner's experts are summed and rounded, then the owners' sums."""
+    """The ``[T, H]`` output. Each of the ``ranks`` sums its slots and rounds; then sums add up."""
     wide = wide_float(x.dtype)
     total = np.zeros(x.shape, wide)
-    named = np.unique(ids[ids >= 0])
     with np.errstate(over="ignore", invalid="ignore"):
-        for rank in np.unique(owner[named]):
+        for rank in np.unique(ranks[ids >= 0]):
             partial = np.zeros(x.shape, wide)
-            for expert in named[owner[named] == rank].tolist():
-                tokens, slots = np.nonzero(ids == expert)
+            served = np.where(ranks == rank, ids, -1)
+            for expert in np.unique(served[served >= 0]).tolist():
+                tokens, slots = np.nonzero(served == expert)
                 rows = model.apply(np, model.weights(expert), x[tokens]).astype(wide)
                 rows *= weights[tokens, slots, None]
                 partial[tokens] += rows

@@ -10,6 +10,7 @@ from moempi.cli._text import counted, runs, table
 from moempi.cli.run._layer import PHASES, Outcome
 from moempi.cli.run._problem import Problem
 from moempi.devices._dtypes import HostArray
+from moempi.parallel._placement import Placement
 
 _LONGEST_LIST = 32
 
@@ -20,7 +21,7 @@ def peak(load: HostArray) -> float:
 
 
 def summarise(
-    problem: Problem, owner: HostArray, outcomes: Sequence[Outcome], padded: bool
+    problem: Problem, placement: Placement, outcomes: Sequence[Outcome], padded: bool
 ) -> dict[str, Any]:
     """The results, in a form that JSON carries."""
     routing, model = problem.routing, problem.model
@@ -30,7 +31,8 @@ def summarise(
     slots_back = slots_sent
     if padded:
         tokens_sent = problem.ranks * (problem.ranks - 1) * problem.most_tokens
-        slots_back = tokens_sent * min(routing.topk_idx.shape[1], int(np.bincount(owner).max()))
+        most_experts = int(np.bincount(placement.owner).max())
+        slots_back = tokens_sent * min(routing.topk_idx.shape[1], most_experts)
     seconds = np.median(np.max([it.seconds for it in outcomes], axis=0), axis=0)
     return {
         "passed": not any(it.fault for it in outcomes),
@@ -46,8 +48,9 @@ def summarise(
         "fixed": problem.fixed,
         "slots": int(problem.load.sum()),
         "dropped": sum(it.dropped for it in outcomes),
-        "placement": owner.tolist(),
+        "placement": placement.tolist(),
         "rows_by_rank": [it.rows for it in outcomes],
+        "rows_by_rank_before": problem.by_rank(problem.blocks).tolist(),
         "bytes_sent": {
             "dispatch": tokens_sent * row_bytes,
             "combine": (slots_back if problem.rank_invariant else tokens_sent) * row_bytes,
@@ -57,8 +60,11 @@ def summarise(
     }
 
 
-def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome]) -> str:
-    owner, rows = np.array(summary["placement"]), np.array(summary["rows_by_rank"])
+def render(
+    summary: dict[str, Any], problem: Problem, placement: Placement, outcomes: Sequence[Outcome]
+) -> str:
+    rows, before = np.array(summary["rows_by_rank"]), np.array(summary["rows_by_rank_before"])
+    balanced = not np.array_equal(placement.owner, problem.blocks.owner)
     setting = [
         ("Routing", "{routing}: {tokens:,} tokens, top-{k} of {experts:,}".format_map(summary)),
         ("Experts", "SwiGLU, width {width}, hidden {hidden}, {dtype}".format_map(summary)),
@@ -66,15 +72,27 @@ def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome
         ("Device", summary["device_description"]),
         ("Transport", summary["transport"] + ", with fixed shapes" * problem.fixed),
     ]
-    ranks = [("Rank", "Experts", "Tokens", "Expert rows", "Over mean", "Dropped", "Tokens sent")]
+    ranks = [
+        (
+            "Rank",
+            "Experts",
+            "Tokens",
+            *["Rows before"] * balanced,
+            "Expert rows",
+            "Over mean",
+            "Dropped",
+            "Tokens sent",
+        )
+    ]
     for rank, it in enumerate(outcomes):
-        experts = np.flatnonzero(owner == rank).tolist()
+        experts = placement.expert[placement.owner == rank].tolist()
         listed = runs(experts) or "none"
         ranks.append(
             (
                 str(rank),
                 listed if len(listed) <= _LONGEST_LIST else counted(len(experts), "expert"),
                 f"{len(problem.span(rank)):,}",
+                *[f"{before[rank]:,}"] * balanced,
                 f"{it.rows:,}",
                 f"{it.rows / rows.mean():.2f}" if rows.any() else "-",
                 f"{it.dropped:,}",
@@ -83,8 +101,8 @@ def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome
         )
 
     load = f"busiest rank {peak(rows):.2f} times the mean"
-    if not np.array_equal(owner, problem.blocks):
-        load += f" ({peak(problem.by_rank(problem.blocks, problem.rows)):.2f} before balancing)"
+    if balanced:
+        load += f" ({peak(before):.2f} before balancing)"
     times = ", ".join(f"{phase} {1e3 * it:,.2f} ms" for phase, it in summary["seconds"].items())
     steps = counted(len(outcomes[0].seconds), "step")
     check = f"passed: every bit equals the one-process reference (checksum {summary['checksum']})"
@@ -95,7 +113,9 @@ def render(summary: dict[str, Any], problem: Problem, outcomes: Sequence[Outcome
         ("Time", f"{times} (slowest rank, median of {steps})"),
         ("Check", check if summary["passed"] else "FAILED"),
     ]
-    return "\n\n".join([table(setting, "<<"), table(ranks, "><>>>>>"), table(results, "<<")])
+    return "\n\n".join(
+        [table(setting, "<<"), table(ranks, "><>>>>>" + ">" * balanced), table(results, "<<")]
+    )
 
 
 def _drops(summary: dict[str, Any], drop: str) -> str:

@@ -22,6 +22,7 @@ class CpuKernels(Kernels[HostArray]):
 
     rank_slots = _slots.rank_slots
     keep_slots = _slots.keep_slots
+    pick_copies = _slots.pick_copies
     prune_slots = _slots.prune_slots
     list_slots = _slots.list_slots
     grant_capacity = _slots.grant_capacity

@@ -12,6 +12,8 @@ from moempi.devices._kernels import NO_FAULT, Kernels, Ranking, Segments
 from moempi.devices.cpu._jit import kernel
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
+_FAR = 1 << 40
+
 
 def as_int64(ids: HostArray) -> HostArray:
     """Ids in the one dtype that kernels are compiled for. No value wraps round into range."""
@@ -69,6 +71,69 @@ def keep_slots(
     out = kernels.arrays.result(ids.shape, signed(ids.dtype))
     _keep[out.dtype](as_int64(ids), position, quota, out)
     return out
+
+
+@kernel(writes=("out",))
+def _pick_by_token(
+    ids: HostArray, first: HostArray, count: HostArray, shift: int, out: HostArray
+) -> None:
+    for token in range(len(ids)):
+        for k in range(ids.shape[1]):
+            key = np.int64(ids[token, k])
+            if 0 <= key < len(first):
+                out[token, k] = first[key] + (token + shift) % max(count[key], 1)
+            else:
+                out[token, k] = -1 if key == -1 else -2
+
+
+@kernel(writes=("out",), unchecked=True)
+def _pick_by_position(
+    ids: HostArray,
+    topk: int,
+    first: HostArray,
+    count: HostArray,
+    position: HostArray,
+    stops: HostArray,
+    out: HostArray,
+) -> None:
+    """Each id remembers between which positions its last answer holds, so few branches miss."""
+    known = np.zeros((len(first), 4), np.int64)
+    for i in range(len(ids)):
+        key, place = uintp(np.int64(ids[i])), int(position[i])
+        if key >= uintp(len(first)):
+            out[i] = -1 if np.int64(ids[i]) == -1 else -2
+        elif uintp(place - known[key, 0]) < uintp(known[key, 1]):
+            out[i] = known[key, 2]
+        else:
+            repeat = False
+            for earlier in range(i - i % topk, i):
+                repeat |= ids[earlier] == ids[i]
+            copy, passed = int(first[key]), -_FAR
+            last = min(copy + count[key], len(stops)) - 1
+            while 0 <= copy < last and stops[copy] <= place - repeat:
+                copy, passed = copy + 1, max(passed, stops[copy])
+            stop = stops[copy] if 0 <= copy < last else _FAR
+            known[key, 0], known[key, 1] = passed + 1, max(stop - passed - 1, 0)
+            known[key, 2] = out[i] = copy
+
+
+def pick_copies(
+    kernels: Kernels[HostArray],
+    ids: HostArray,
+    first: HostArray,
+    count: HostArray,
+    out: HostArray,
+    *,
+    runs: tuple[HostArray, HostArray] | None = None,
+    shift: int = 0,
+) -> None:
+    ids = as_usual(ids)
+    variant = ids.itemsize, out.itemsize
+    if runs is None:
+        _pick_by_token[variant](ids, first, count, shift, out)
+    else:
+        given = ids.ravel(), ids.shape[1], first, count, runs[0].ravel(), runs[1]
+        _pick_by_position[variant](*given, out.ravel())
 
 
 @kernel(writes=("out",), unchecked=True)

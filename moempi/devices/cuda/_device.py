@@ -15,6 +15,7 @@ _devices: "weakref.WeakSet[CudaDevice]" = weakref.WeakSet()
 class CudaKernels(KernelBase):
     rank_slots = _sort.rank_slots
     keep_slots = _slots.keep_slots
+    pick_copies = _slots.pick_copies
     prune_slots = _slots.prune_slots
     list_slots = _slots.list_slots
     grant_capacity = _slots.grant_capacity

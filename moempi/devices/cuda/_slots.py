@@ -12,6 +12,7 @@ DIGITS = 256
 """Mirrors mark_lightest.cu."""
 
 _KEEP_SLOTS = declare("slots.cu", "keep_slots")
+_PICK_COPIES = declare("slots.cu", "pick_copies")
 _LIST_SLOTS = declare("slots.cu", "list_slots")
 _GRANT_CAPACITY = declare("slots.cu", "grant_capacity")
 _DROP_SECOND = declare("slots.cu", "drop_second")
@@ -25,6 +26,23 @@ def keep_slots(
     arguments = (ids, id_code(ids.dtype), ids.size, position, quota, quota.size, out)
     gpu.launch(_KEEP_SLOTS, blocks_for(ids.size), BLOCK, *arguments)
     return out
+
+
+def pick_copies(
+    gpu: KernelBase,
+    ids: DeviceArray,
+    first: DeviceArray,
+    count: DeviceArray,
+    out: DeviceArray,
+    *,
+    runs: tuple[DeviceArray, DeviceArray] | None = None,
+    shift: int = 0,
+) -> None:
+    given = (ids, id_code(ids.dtype), ids.size, ids.shape[1], first, count, first.size)
+    by_run = (None, None, 0) if runs is None else (*runs, runs[1].size)
+    gpu.launch(
+        _PICK_COPIES, blocks_for(ids.size), BLOCK, *given, *by_run, shift, out, id_code(out.dtype)
+    )
 
 
 def prune_slots(gpu: KernelBase, ids: DeviceArray, quota: HostArray) -> DeviceArray | None:
