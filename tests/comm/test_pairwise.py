@@ -76,9 +76,22 @@ def test_a_sender_may_be_a_whole_call_ahead(backend, group, monkeypatch):
 @several_ranks
 @everywhere
 @pytest.mark.parametrize("send_first", [True, False])
-def test_sendrecv_pairs_with_separate_calls_in_either_order(backend, group, send_first):
-    x, out = backend.put(array(RANK)), backend.put(array(99))
+@pytest.mark.parametrize("lag", [0, 6])
+def test_sendrecv_pairs_with_separate_calls_in_either_order(
+    backend, group, send_first, lag, monkeypatch
+):
+    """NCCL holds no host, so a rank that lags finds the offers of both of its peer's calls."""
+    x, out, channel = backend.put(array(RANK)), backend.put(array(99)), group._state.channel
+
+    def tell_and_lag(*message, tell=channel.tell):
+        tell(*message)
+        for _ in range(lag):
+            time.sleep(0.05)
+            channel.check_round()
+
+    still_works(backend, group)
     if RANK == 0:
+        monkeypatch.setattr(channel, "tell", tell_and_lag)
         moempi.partial_sendrecv(x, 1, out, 1, 3, 0, group)
     elif RANK == 1:
         calls = [(moempi.partial_send, x), (moempi.partial_recv, out)]

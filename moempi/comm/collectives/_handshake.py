@@ -113,12 +113,15 @@ class Handshake:
                     waiting = [other for other in waiting if other.peer != half.peer]
                 elif len(self._halves) == 1:
                     channel.take_offer(half.peer, half.role)
-            elif offer is not None and offer.alone:
-                self._move([half])  # That peer's next call may be what the other half waits for.
             elif offer is not None:
                 together.append(half)
                 if self.device.on_host:  # Devices start both at once, as NCCL needs.
                     half.wait = self._start([half])
+                # That peer's next call may be what the other half waits for. If it has been made,
+                # its stream has an order of its own, and only both halves at once suit any.
+                if offer.alone and self._answered(waiting) is None:
+                    self._move(together)
+                    together = []
         self._move(together)
         if self._in_collective:
             error = ValueError(
@@ -155,11 +158,15 @@ class Handshake:
         channel.check_notices(lambda rank, notice: rank == half.peer and notice.timed_out)
         return half, offer
 
+    def _answered(self, waiting: list[_Half]) -> _Half | None:
+        """The half that the oldest offer is for."""
+        halves = {(half.peer, _OPPOSITE[half.role]): half for half in waiting}
+        return next((halves[it[:2]] for it in self._channel.offers if it[:2] in halves), None)
+
     def _answer(self, waiting: list[_Half]) -> list[tuple[_Half, Offer | None]]:
         channel = self._channel
-        for half in waiting:
-            if offer := channel.take_offer(half.peer, _OPPOSITE[half.role]):
-                return [(half, offer)]
+        if first := self._answered(waiting):
+            return [(first, channel.take_offer(first.peer, _OPPOSITE[first.role]))]
         for half in waiting:
             if channel.ahead.get(half.peer, 0) > channel.begun:
                 self._in_collective.add(half.peer)
