@@ -11,20 +11,34 @@ from moempi.comm.collectives._allgather import all_gather, partial_allgather
 from moempi.comm.collectives._alltoall import exchange_counts, global_gather, global_scatter
 from moempi.comm.collectives._pairwise import partial_recv, partial_send, partial_sendrecv
 from moempi.ops._counting import assign_pos, number_count
-from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
-from moempi.ops._gate import topk_gate
+from moempi.ops._fp8 import Quantized, dequantize_fp8, quantize_fp8
+from moempi.ops._gate import Gated, topk_gate
 from moempi.ops._memory import release_memory
-from moempi.ops._permute import moe_permute
+from moempi.ops._permute import Permuted, PermutedWithIndices, moe_permute
 from moempi.ops._pruning import limit_by_capacity, prune_gate_by_capacity, random_routing
-from moempi.ops._unpermute import moe_unpermute
+from moempi.ops._unpermute import Unpermuted, moe_unpermute
 from moempi.parallel._balance import balance_experts
+from moempi.parallel._batch import Batch
+from moempi.parallel._fixed import Fixed
 from moempi.parallel._layer import ExpertParallel
 from moempi.parallel._migrate import migrate
+from moempi.parallel._plan import Handle
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "ExpertParallel",
+    "Fixed",
+    "Gated",
     "Group",
+    "Handle",
+    "Permuted",
+    "PermutedWithIndices",
+    "Quantized",
+    "Unpermuted",
     "Work",
+    "__version__",
     "all_gather",
     "assign_pos",
     "balance_experts",

@@ -11,9 +11,9 @@ arm=${venv:?}/aarch64
 
 # Compiling takes nearly all the time, up to minutes for one kernel and dtype. So only the sums run
 # with every dtype, and the rest with bfloat16.
-aarch64_files=(tests/devices/test_{barrier,rows,cpu_host}.py tests/test_same_bits.py)
+aarch64_files=(tests/devices/test_{barrier,rows,cpu_host,cpu_environment}.py tests/test_same_bits.py)
 aarch64_files+=(tests/ops/test_{gate,fp8,unpermute}.py tests/parallel/test_fixed.py)
-aarch64_cases="test_barrier.py or test_same_bits.py or not emulated and not few_blocks and (
+aarch64_cases="test_cpu_environment.py or test_barrier.py or test_same_bits.py or not emulated and not few_blocks and (
     test_scatters_rows or test_gathers_rows or test_sums_rows or test_sums_special or test_rounds_every
     or test_unpermute.py and (not_fused or 16_bit)
     or bfloat16 and (test_sums_twice or test_scatters_gradients or streaming_stores)
@@ -83,7 +83,7 @@ enter_aarch64() {
     read -ra pinned < <(python -c 'import sys, importlib.metadata as m
 print(*(f"{it}=={m.version(it)}" for it in sys.argv[1:]))' numpy numba llvmlite ml_dtypes)
     unpack_wheels "$arm/wheels" "${version#python}" "${pinned[@]}" \
-        mpi4py mpich tqdm pytest pytest-mpi hypothesis psutil || exit
+        mpi4py mpich tqdm tabulate threadpoolctl pytest pytest-mpi hypothesis psutil || exit
 
     # The host's programs use the libraries that came with them, but for the C library.
     rm -f "$arm"/host/{,usr/}lib/*-linux-gnu/lib{c,m,mvec,dl,rt,pthread,resolv}.so*

@@ -12,9 +12,10 @@ import numpy as np
 import moempi
 from moempi.cli._job import CommandError, together
 from moempi.cli._resources import limit_blas_threads
+from moempi.cli._text import Columns, Row, decimal, duration
 from moempi.cli.bench._clock import HostClock, Task
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import Columns, Row, decimal, duration, report
+from moempi.cli.bench._inputs import Inputs
+from moempi.cli.bench._report import report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
 from moempi.parallel._cut import best_cut
@@ -29,16 +30,14 @@ COLUMNS: Columns = {
 HOT_SHARE = 0.9
 
 
-def _dispatch(p: Problem) -> dict[str, Task]:
+def _dispatch(p: Inputs) -> dict[str, Task]:
     """The same rows go to the same ranks, once by a cut and once by ids that name the copies."""
-    rig, ids, experts = p.rig, p.all_ids, p.workload.experts
-    load = np.bincount(ids.ravel(), minlength=experts)
-    holders = moempi.balance_experts(load, rig.size, spare_slots=1)
-    placement, physical = as_placement(holders, experts, rig.size), np.empty(ids.size, ids.dtype)
-    lengths = best_cut(placement, load).lengths
-    physical[np.argsort(ids, axis=None, kind="stable")] = np.arange(len(lengths)).repeat(lengths)
+    rig, experts = p.rig, p.workload.experts
+    holders = moempi.balance_experts(p.problem.load, rig.size, spare_slots=1)
+    placement = as_placement(holders, experts, rig.size)
+    physical = p.problem.physical(placement, p.all_ids).astype(p.all_ids.dtype)
     own = rig.arrays.put(physical.reshape(rig.size, *p.host_ids.shape)[rig.rank])
-    plain = moempi.ExpertParallel(len(lengths), rig.group, placement=placement.owner)
+    plain = moempi.ExpertParallel(len(placement.owner), rig.group, placement=placement.owner)
     copied = moempi.ExpertParallel(experts, rig.group, placement=holders)
     tasks: dict[str, Task] = {
         "a cut made beforehand": lambda: plain.dispatch(p.x, own, p.weights).x,
@@ -48,7 +47,7 @@ def _dispatch(p: Problem) -> dict[str, Task]:
     return tasks
 
 
-def _hot_step(p: Problem) -> dict[str, Task]:
+def _hot_step(p: Inputs) -> dict[str, Task]:
     rig, (tokens, width, experts, *_) = p.rig, p.workload
     rng, put = np.random.default_rng(rig.rank), rig.arrays.put
     ids = np.where(rng.random(tokens) < HOT_SHARE, 0, rng.integers(experts, size=tokens))[:, None]
@@ -77,7 +76,7 @@ def _hot_step(p: Problem) -> dict[str, Task]:
     return tasks
 
 
-def _host(p: Problem) -> dict[str, Task]:
+def _host(p: Inputs) -> dict[str, Task]:
     rng = np.random.default_rng(0)
     small, large = rng.lognormal(8, 1, 256), rng.lognormal(8, 1, 1024)
     counts, later = (rng.poisson(it * rng.lognormal(0, 0.3, len(it))) for it in (small, large))
@@ -109,7 +108,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
     limit_blas_threads()
     rows: list[Row] = []
     for workload in sweep:
-        problem = Problem(rig, workload)
+        problem = Inputs(rig, workload)
         for row in args.rows or ROWS:
             clock = HostClock() if row == "host" else None
             times = rig.race(ROWS[row](problem), args.repeats, clock=clock)

@@ -16,8 +16,9 @@ from peers.contest import Contest, Entrant, NotRunError
 from peers.tensors import Tensors
 
 from moempi.cli._job import together
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, report
+from moempi.cli._text import Columns, Row, decimal
+from moempi.cli.bench._inputs import Inputs
+from moempi.cli.bench._report import TIME_COLUMNS, report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
 
@@ -45,7 +46,7 @@ COLUMNS: Columns = {
 }
 
 
-def hold(name: str, contest: Contest, problem: Problem, repeats: int) -> list[Row]:
+def hold(name: str, contest: Contest, problem: Inputs, repeats: int) -> list[Row]:
     """Check every entrant against the one reference, then time them all."""
     rig = problem.rig
     entrants: dict[str, Entrant] = {}
@@ -88,7 +89,7 @@ def compare(rig: Rig, args: argparse.Namespace) -> None:
     with rig.progress(len(sweep) * len(names)) as bar:
         for workload in sweep:
             rig.check_memory(workload, copies=5 if ONE_RANK.keys() >= set(names) else 10)
-            problem = Problem(rig, workload)
+            problem = Inputs(rig, workload)
             for name in names:
                 bar.set_description(name)
                 rows += hold(name, CONTESTS[name](problem, tensors), problem, args.repeats)

@@ -16,12 +16,13 @@ from released import NAME, import_released
 
 import moempi
 from moempi.cli._job import CommandError, together
+from moempi.cli._text import Columns, Row, decimal, duration
 from moempi.cli.bench import _layer
 from moempi.cli.bench._clock import HostClock, Task
 from moempi.cli.bench._host import CALLS, answer_for, checked
 from moempi.cli.bench._idle import ADDRESS, IdleArray, IdleRuntime, serve_idle_arrays
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, duration, report
+from moempi.cli.bench._inputs import Inputs
+from moempi.cli.bench._report import TIME_COLUMNS, report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
 from moempi.devices._dtypes import HostArray
@@ -52,13 +53,13 @@ def serve_released(answer: HostArray) -> None:
     importlib.import_module(f"{NAME}.devices._lookup").register(IdleArray, lambda *_: device)
 
 
-def round_trip(package: ModuleType, problem: Problem) -> Task:
+def round_trip(package: ModuleType, problem: Inputs) -> Task:
     case = _layer.round_trip(problem, package.Group(transport=problem.rig.transport), package)
     problem.rig.verify("round_trip", case.check, case.run())
     return case.run
 
 
-def measure(name: str, problem: Problem, repeats: int) -> Row:
+def measure(name: str, problem: Inputs, repeats: int) -> Row:
     packages = {"now": moempi, "released": import_released()}
     row: Row = {"name": name, **problem.workload._asdict()}
     if name in CALLS:
@@ -88,7 +89,7 @@ def compare(rig: Rig, args: argparse.Namespace) -> None:
             import_released()
         except LookupError as error:
             raise CommandError(str(error)) from error
-    problems = (Problem(rig, workload) for workload in sweep)
+    problems = (Inputs(rig, workload) for workload in sweep)
     rows = [measure(name, it, args.repeats) for it in problems for name in args.rows or CALLS]
     run = rig.describe(sweep) | {"repeats": args.repeats}
     if rig.rank == 0:

@@ -12,11 +12,13 @@ import numpy as np
 
 import moempi
 from moempi.cli._job import CommandError, together
+from moempi.cli._options import positive
+from moempi.cli._text import Columns, Row, decimal
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._layer import round_trip
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import Columns, Row, decimal, mebibytes, report
+from moempi.cli.bench._report import mebibytes, report
 from moempi.cli.bench._rig import Rig, run_script
-from moempi.cli.bench._workload import add_common_arguments, positive, workloads
+from moempi.cli.bench._workload import add_common_arguments, workloads
 
 PERIODS = 10
 COLUMNS: Columns = {
@@ -27,7 +29,7 @@ COLUMNS: Columns = {
 }
 
 
-def watch(problem: Problem, group: moempi.Group, steps: int) -> list[Row]:
+def watch(problem: Inputs, group: moempi.Group, steps: int) -> list[Row]:
     """The fullest rank's memory after each step, summed up for each tenth of the steps."""
     rig, workload = problem.rig, problem.workload
     ep = moempi.ExpertParallel(workload.experts, group)
@@ -60,7 +62,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
         sweep, rows = workloads(args), []
     for workload in sweep:
         rig.check_memory(workload, copies=4)
-        problem = Problem(rig, workload)
+        problem = Inputs(rig, workload)
         # This also loads the kernels, which would otherwise look like growth.
         with moempi.Group(transport=rig.transport) as group:
             case = round_trip(problem, group)

@@ -15,9 +15,10 @@ from released import import_released
 
 import moempi
 from moempi.cli._job import CommandError, together
+from moempi.cli._text import Columns, Row, decimal, duration
 from moempi.cli.bench._clock import Task
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import Columns, Row, decimal, duration, report
+from moempi.cli.bench._inputs import Inputs
+from moempi.cli.bench._report import report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import add_common_arguments, add_timing_arguments, workloads
 from moempi.comm._group import state_of
@@ -33,7 +34,7 @@ COLUMNS: Columns = {
 class Layers:
     """The same layer as the release has it, as it is by default, and with ``node_sums``."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Inputs) -> None:
         self.problem, experts, group = problem, problem.workload.experts, problem.rig.group
         self.given = problem.x, problem.ids, problem.weights
         self.all = {
@@ -153,7 +154,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
             raise CommandError(str(error)) from error
     rows = []
     for workload in sweep:
-        layers = Layers(Problem(rig, workload))
+        layers = Layers(Inputs(rig, workload))
         for name in args.rows or ROWS:
             rows += [row | workload._asdict() for row in ROWS[name](layers, args.repeats)]
     run = rig.describe(sweep) | {"repeats": args.repeats}

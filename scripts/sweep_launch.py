@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from moempi.cli._job import CommandError, together
+from moempi.cli._text import Columns, Row, decimal
 from moempi.cli.bench._case import Case
 from moempi.cli.bench._command import ROWS
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import TIME_COLUMNS, Columns, Row, decimal, report
+from moempi.cli.bench._inputs import Inputs
+from moempi.cli.bench._report import TIME_COLUMNS, report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import (
     PRESETS,
@@ -75,7 +76,7 @@ def gives(rig: Rig, case: Case, wanted: list[Any]) -> bool:
     return bool(rig.gather(all(rig.arrays.xp.array_equal(*pair) for pair in pairs)).all())
 
 
-def sweep_row(name: str, problem: Problem, repeats: int) -> list[Row]:
+def sweep_row(name: str, problem: Inputs, repeats: int) -> list[Row]:
     rig = problem.rig
     case = ROWS[name](problem, rig.group)
     rig.verify(name, case.check, result := case.run())
@@ -120,7 +121,7 @@ def sweep(rig: Rig, args: argparse.Namespace) -> None:
     with rig.progress(len(shapes) * len(names)) as bar:
         for workload in shapes:
             rig.check_memory(workload, copies=4)
-            problem = Problem(rig, workload)
+            problem = Inputs(rig, workload)
             for name in names:
                 bar.set_description(name)
                 rows += sweep_row(name, problem, args.repeats)

@@ -13,14 +13,15 @@ from torch.nn.functional import linear, silu
 
 import moempi
 from moempi.cli._job import CommandError, together
+from moempi.cli._options import positive
+from moempi.cli._text import Columns, Row, decimal, duration
 from moempi.cli.bench._clock import Task
-from moempi.cli.bench._report import Columns, Row, decimal, duration, report
+from moempi.cli.bench._report import report
 from moempi.cli.bench._rig import Rig, run_script
 from moempi.cli.bench._workload import (
     Workload,
     add_common_arguments,
     add_timing_arguments,
-    positive,
     workloads,
 )
 from moempi.torch import GroupedSwiGLU, MoE, average_gradients

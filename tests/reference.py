@@ -1,4 +1,4 @@
-"""The contract in plain NumPy and Python loops. It shares no code with the package."""
+"""The specification in plain NumPy and Python loops. It shares no code with the package."""
 
 from typing import NamedTuple
 

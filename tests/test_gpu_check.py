@@ -12,8 +12,7 @@ import zipfile
 import psutil
 import pytest
 
-from tests.backends import missing
-from tests.jobs import ROOT, describe, environment, mpiexec, run_command, run_job
+from tests.jobs import ROOT, environment, mpiexec, run_command
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "scripts")
@@ -34,7 +33,7 @@ job() {
 }
 case "$*" in
 CASES
-*compile_kernels*) echo '{"kernels": 40, "target": "sm_90"}' ;;
+*"moempi warmup"*) echo '{"kernels": 40, "target": "sm_90"}' ;;
 *"--transport nccl"*) echo NCCL version 2; job true 2a gpu nccl ;;
 *"run --json --device gpu"*) job true 4a gpu mpi ;;
 *"run --json --device cpu"*) job true 4a cpu shm ;;
@@ -282,31 +281,3 @@ def test_ending_the_script_ends_its_command(tmp_path):
         process.terminate()
     assert process.returncode == 128 + signal.SIGTERM
     assert not alive(int(pid.read_text()))
-
-
-COMPILE = """
-import sys
-sys.path.insert(0, "scripts")
-import compile_kernels as script
-from moempi.devices.cuda import _nvrtc
-if __name__ == "__main__":
-    everything = script.all_variants()
-    good = min(everything, key=lambda it: len(script.translation_unit(it.file)))
-    print(*{it.file for it in everything})
-    script.all_variants = lambda: [good._replace(name="absent"), good]
-    status = script.main()
-    _nvrtc.compile_kernel = None
-    print(_nvrtc.cached_kernel(script.translation_unit(good.file), good.name, "sm_90").image[1:4])
-    sys.exit(status)
-"""
-
-
-def test_compiling_fills_the_cache_past_a_bad_kernel(tmp_path):
-    env = {"CUPY_CACHE_DIR": tmp_path, "CUPY_CACHE_IN_MEMORY": None}
-    result = run_job(COMPILE, None, "--capability", 90, env=env)
-    if "cannot compile: " in result.stderr:
-        missing("CuPy with NVRTC is not installed")
-    assert "NVRTC cannot compile absent for sm_90" in result.stderr, describe(result)
-    files, summary, cached = result.stdout.splitlines()
-    assert set(files.split()) == {it.name for it in ROOT.glob("moempi/devices/cuda/*.cu")}
-    assert (result.returncode, json.loads(summary)["errors"], cached) == (1, 1, "b'ELF'")

@@ -8,16 +8,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from moempi.cli import _warmup as warmup
 from moempi.cli._job import CommandError, launched, open_group, report, speaks, together
 from moempi.cli._text import version_of
 from moempi.cli.bench import _command as bench
 from moempi.cli.doctor import _command as doctor
 from moempi.cli.run import _command as run
+from moempi.devices import _compiling
 
 _COMMANDS = {
     "run": (run, "send a routing through a layer of experts, and check the result"),
     "doctor": (doctor, "show what the ranks have, try each transport, and explain any problem"),
     "bench": (bench, "time the operators, the collectives and the layer"),
+    "warmup": (warmup, "compile the kernels into their caches, ahead of a large job"),
 }
 _USAGE_STATUS = 2
 
@@ -37,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         report(_tell_peers(error))
         return _USAGE_STATUS
+    _compiling.announcers.append(_say_compiling)
     try:
         status = int(args.execute(args))
         sys.stdout.flush()
@@ -47,7 +51,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not report(error):
             raise
         return 130 if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        _compiling.announcers.remove(_say_compiling)
     return status
+
+
+def _say_compiling(kernel: str) -> None:
+    sys.stderr.write(f"moempi: compiling {kernel}, once for this node\n")
+    sys.stderr.flush()
 
 
 def _parser() -> argparse.ArgumentParser:

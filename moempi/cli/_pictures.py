@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from moempi.cli._job import CommandError
 
@@ -18,3 +19,10 @@ def check_plot(path: Path) -> None:
         raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(f"cannot write {path}: it is a folder, or permission is denied")
+
+
+def save_plot(figure: Any, path: Path) -> None:
+    try:
+        figure.savefig(path, dpi=125)
+    except (OSError, RuntimeError) as error:
+        raise CommandError(f"cannot write {path}: {error}") from error

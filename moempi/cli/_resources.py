@@ -1,45 +1,17 @@
 """Keep a command within this rank's share of the node's memory and cores."""
 
-import contextlib
-import ctypes
-import os
-import re
-from pathlib import Path
+import psutil
+from threadpoolctl import threadpool_limits
 
 from moempi.cli._job import CommandError
+from moempi.cli._text import size_text
+from moempi.devices.cpu._memory_limit import memory_limit
 from moempi.devices.cpu._threads import ranks_on_node, thread_count
-
-_BLAS_SETTERS = (
-    "scipy_openblas_set_num_threads64_",
-    "scipy_openblas_set_num_threads",
-    "openblas_set_num_threads64_",
-    "openblas_set_num_threads",
-    "MKL_Set_Num_Threads",
-    "flexiblas_set_num_threads",
-)
-
-
-def size_text(nbytes: float) -> str:
-    """Such as ``1.5 MiB``."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1024 or unit == "TiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"
 
 
 def node_memory() -> int:
     """The bytes that this node's ranks can still take between them."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        found = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-        limits += [int(kilobytes) * 1024 for kilobytes in found]
-        # Schedulers and containers set their limit on some ancestor of the process's cgroup.
-        for name in re.findall(r"(?m)^0::/(.*)$", Path("/proc/self/cgroup").read_text()):
-            for folder in (Path(name), *Path(name).parents):
-                with contextlib.suppress(OSError, ValueError):
-                    limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
-    return min(limits)
+    return min(int(psutil.virtual_memory().available), memory_limit())
 
 
 def check_memory(nbytes: int, what: str, remedy: str, ranks: int | None = None) -> None:
@@ -56,15 +28,5 @@ def check_memory(nbytes: int, what: str, remedy: str, ranks: int | None = None) 
 
 
 def limit_blas_threads() -> None:
-    """Give NumPy's BLAS as many threads as the CPU kernels have, where it would take every core.
-
-    It read its environment variables when NumPy was imported, so it has to be told directly.
-    """
-    from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
-
-    # A symbol is also looked for in the libraries that this one was linked with.
-    numpy_library = ctypes.CDLL(_multiarray_umath.__file__)
-    for name in _BLAS_SETTERS:
-        if hasattr(numpy_library, name):
-            getattr(numpy_library, name)(thread_count())
-            return
+    """Give the BLAS as many threads as the CPU kernels have, where it would take every core."""
+    threadpool_limits(thread_count(), "blas")

@@ -1,33 +1,31 @@
-"""Read the commands' options, and lay out what they print."""
+"""Lay out what the commands print."""
 
-import argparse
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import metadata
+from typing import Any, TypeAlias
+
+from tabulate import tabulate
+
+Row: TypeAlias = dict[str, Any]
+Columns: TypeAlias = Mapping[str, tuple[str, Callable[[Any], str]]]
+"""Each column's heading, the key of its values, and how to write one."""
+
+whole, decimal = "{:,}".format, "{:.2f}".format
 
 
-def whole_number(low: int, high: int) -> Callable[[str], int]:
-    """An argparse type."""
-
-    def parse(text: str) -> int:
-        try:
-            if low <= int(text) <= high:
-                return int(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
-
-    return parse
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.3f} s"
 
 
-def positive_number(text: str) -> float:
-    """An argparse type."""
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")
+def size_text(nbytes: float) -> str:
+    """Such as ``1.5 MiB``."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"
 
 
 def version_of(distribution: str) -> str:
@@ -55,6 +53,16 @@ def runs(numbers: Iterable[int]) -> str:
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
     """Lines of cells, with a ``<`` or ``>`` in ``align`` for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
+    sides = ["left" if side == "<" else "right" for side in align]
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+
+
+def headed_table(rows: Sequence[Row], columns: Columns, text: Collection[str] = ()) -> str:
+    """The columns that are not empty. Those that ``text`` names are set to the left."""
+    cells = [
+        [title, *("" if row.get(key) is None else write(row[key]) for row in rows)]
+        for title, (key, write) in columns.items()
+    ]
+    cells = [column for column in cells if any(column[1:])]
+    align = "".join("<" if column[0] in text else ">" for column in cells)
+    return table(list(zip(*cells, strict=True)), align)

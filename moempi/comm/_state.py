@@ -1,10 +1,11 @@
 """Everything that a group owns on one rank, and how a call on it begins and ends."""
 
+import contextlib
 import itertools
 import mmap
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,8 @@ from moempi.comm.control._finalize import before_finalize
 from moempi.comm.control._lifecycle import Phase
 from moempi.comm.transport._shm import Slab
 from moempi.comm.transport._transports import Transports
-from moempi.devices._dtypes import UINT8
+from moempi.devices import _compiling
+from moempi.devices._dtypes import INT64, UINT8
 from moempi.devices._streams import not_capturable
 
 T = TypeVar("T")
@@ -214,7 +216,9 @@ class GroupState:
 
     def close(self) -> None:
         def body(call: Collective) -> None:
-            call.agree(last=True)
+            sent = np.full((self.size, 1), self.channel.excuses_sent, INT64)
+            theirs = call.agree(None, sent, last=True)
+            self.channel.hear_excuses(int(theirs.sum() - theirs[self.rank, 0]))
             self.free()
 
         if self.life.phase is Phase.INHERITED:
@@ -283,6 +287,19 @@ def _raise_lost_error(progress: ProgressThread) -> None:
 _states: weakref.WeakValueDictionary[int, GroupState] = weakref.WeakValueDictionary()
 _unfinished: set[GroupState] = set()
 """Open groups whose calls can outlast the caller's use of them, with their inputs and errors."""
+
+
+@contextlib.contextmanager
+def _excuse_everywhere() -> Iterator[None]:
+    alone = threading.active_count() == 1
+    with contextlib.ExitStack() as stack:
+        for state in list(_states.values()):
+            if state.can_start or alone:  # Otherwise MPI may not allow this thread a call.
+                stack.enter_context(state.channel.excuse())
+        yield
+
+
+_compiling.watchers.append(_excuse_everywhere)
 
 
 @before_finalize

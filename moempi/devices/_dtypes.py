@@ -1,4 +1,4 @@
-"""The dtypes that kernels compute on, and the contract's rules for promoting them."""
+"""The dtypes that kernels compute on, and the rules for promoting them."""
 
 from typing import Any, TypeAlias
 

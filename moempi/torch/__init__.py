@@ -3,12 +3,12 @@
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
-    error.add_note("moempi.torch needs PyTorch: pip install 'moempi[torch]'")
+    error.add_note("moempi.torch needs PyTorch: pip install torch")
     raise
 
 from moempi.torch._calls import combine, dispatch, start_combine, start_dispatch
 from moempi.torch._distributed import group_of, init_process_group
-from moempi.torch._gate import topk_gate
+from moempi.torch._gate import Gated, topk_gate
 from moempi.torch._gradients import average_gradients, clip_grad_norm_
 from moempi.torch._grouped import GroupedSwiGLU
 from moempi.torch._join import join
@@ -16,6 +16,7 @@ from moempi.torch._module import MoE
 from moempi.torch._parameters import expert_parameters
 
 __all__ = [
+    "Gated",
     "GroupedSwiGLU",
     "MoE",
     "average_gradients",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import socket
 import sys
@@ -193,4 +194,9 @@ def _check_ranks() -> None:
 
 def _destroy_process_group(pid: int) -> None:
     if dist.is_initialized() and os.getpid() == pid:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            # NCCL would wait for ever for the end of a graph that holds one of its calls.
+            for it in gc.get_objects():
+                if issubclass(type(it), torch.cuda.CUDAGraph):
+                    it.reset()
         dist.destroy_process_group()

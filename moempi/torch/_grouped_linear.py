@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moempi.devices._streams import not_capturable
 from moempi.torch._ranks import node
 
 _ALIGNMENT = 16
 """Bytes that torch's grouped product needs in addresses and strides."""
+_MOST_ON_A_GPU = 1023
+"""Experts that it takes there."""
 
 
 def grouped_linear(
@@ -48,14 +51,14 @@ def _stack(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     )
 
 
-def _has_kernel(*operands: Tensor) -> bool:
+def _has_kernel(experts: int, *operands: Tensor) -> bool:
     """Whether torch multiplies these in one call. Where it cannot on a GPU, it would wait."""
     first = operands[0]
     if not hasattr(torch.nn.functional, "grouped_mm"):
         return False
     if first.is_cuda:
         major, _ = torch.cuda.get_device_capability(first.device)
-        if first.dtype != torch.bfloat16 or major not in (9, 10):
+        if first.dtype != torch.bfloat16 or major not in (9, 10) or experts > _MOST_ON_A_GPU:
             return False
     return first.dtype != torch.float64 and all(
         it.numel() and (it.data_ptr() | max(it.stride()[-2:]) * it.itemsize) % _ALIGNMENT == 0
@@ -64,6 +67,8 @@ def _has_kernel(*operands: Tensor) -> bool:
 
 
 def _runs(device_offsets: Tensor, offsets: Tensor | None) -> list[slice]:
+    if offsets is None and device_offsets.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise not_capturable("GroupedSwiGLU, where torch has no grouped_mm kernel for it,")
     bounds = (device_offsets if offsets is None else offsets).tolist()
     return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
@@ -73,7 +78,7 @@ def _multiply(
 ) -> Tensor:
     """By an ``[L, K, N]`` stack."""
     rows = rows.contiguous()
-    if stack.shape[2] * stack.itemsize % _ALIGNMENT == 0 and _has_kernel(rows, stack):
+    if stack.shape[2] * stack.itemsize % _ALIGNMENT == 0 and _has_kernel(len(stack), rows, stack):
         return torch.nn.functional.grouped_mm(rows, stack, offs=device_offsets[1:])
     out = rows.new_empty((len(rows), stack.shape[2]))
     for run, matrix in zip(_runs(device_offsets, offsets), stack, strict=True):
@@ -102,9 +107,13 @@ def _weights_backward(
     """``[L, N, K]``, zero for an expert with no rows."""
     grad, rows = grad.contiguous(), rows.contiguous()
     with torch.autocast(grad.device.type, enabled=False):
-        if _has_kernel(grad, rows):
-            return torch.nn.functional.grouped_mm(grad.T, rows, offs=device_offsets[1:])
-        out = rows.new_empty((len(device_offsets) - 1, grad.shape[1], rows.shape[1]))
+        if _has_kernel(experts := len(device_offsets) - 1, grad, rows):
+            out = torch.nn.functional.grouped_mm(grad.T, rows, offs=device_offsets[1:])
+            if out.is_cuda and torch.cuda.get_device_capability(out.device)[0] == 10:
+                # Some of CUTLASS's releases leave an empty sum unwritten there.
+                out.masked_fill_((device_offsets.diff() == 0)[:, None, None], 0)
+            return out
+        out = rows.new_empty((experts, grad.shape[1], rows.shape[1]))
         for run, matrix in zip(_runs(device_offsets, offsets), out, strict=True):
             torch.mm(grad[run].T, rows[run], out=matrix)
         return out

@@ -395,10 +395,13 @@ def _widened(bias: Tensor) -> Tensor:
 
 
 def _make(make_expert: Callable[[int], nn.Module], expert: int, seed: int) -> nn.Module:
+    cuda_is_up: Callable[[], bool] = torch.cuda.is_initialized
+    was_up = cuda_is_up()
     with _start.seeded(seed + expert):
         module = make_expert(expert)
     check_module(f"make_expert({expert}) returned an object", module)
-    return module
+    # If this was what started CUDA, its generator had no seed of ours yet.
+    return module if cuda_is_up() == was_up else _make(make_expert, expert, seed)
 
 
 def _restart(

@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError(
         "moempi.transformers needs transformers 5.27 or later, for its EPImplementation hook; run "
-        f"`pip install 'transformers>=5.27' 'torch>=2.8'`. The import said: {error}",
+        f"`pip install 'transformers>=5.27' 'torch>=2.10'`. The import said: {error}",
         name="transformers",
     ) from error
 

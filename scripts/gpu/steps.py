@@ -69,7 +69,8 @@ def all_steps(machine: Machine) -> list[Step]:
         start = [f"MOEMPI_TRANSPORT={transport}", *start]
         return rank_tests(f"over-{transport}", about, start, obstacle)
 
-    nvrtc = [python, "scripts/compile_kernels.py", "--capability", str(machine.capability)]
+    nvrtc = [python, "-m", "moempi", "warmup", "--json", "--device", "gpu"]
+    nvrtc += ["--capability", str(machine.capability)]
     numba = [[*four, *_RUN, "cpu", "--steps", "1"]] if machine.mpiexec else []
     bench = [
         python,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moempi.cli.bench._clock import Task
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._workload import Workload
 
 
@@ -27,7 +27,7 @@ class Contest(NamedTuple):
     """Each does its untimed set-up, or raises ``NotRunError``."""
 
 
-def experts_a_rank(problem: Problem) -> int:
+def experts_a_rank(problem: Inputs) -> int:
     each, spare = divmod(problem.workload.experts, problem.rig.size)
     if spare:
         raise NotRunError("it needs the same number of experts on every rank")

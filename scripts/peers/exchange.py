@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from moempi.cli.bench import _layer
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.comm._library import is_cuda_aware, load_mpi
 from moempi.devices._dtypes import HostArray
 from peers import hugging_face
@@ -15,7 +15,7 @@ from peers.local import ours
 from peers.tensors import Tensors
 
 
-def round_trip(problem: Problem, tensors: Tensors) -> Contest:
+def round_trip(problem: Inputs, tensors: Tensors) -> Contest:
     def entrant(layer: "ExpertWise | MegatronLayer", weights: HostArray) -> Entrant:
         def check(result: Any) -> None:
             rows, out = map(tensors.get, result)
@@ -43,7 +43,7 @@ def round_trip(problem: Problem, tensors: Tensors) -> Contest:
 class ExpertWise:
     """Permute, send one message for each expert and peer each way, and sum by ``embedding_bag``."""
 
-    def __init__(self, problem: Problem, tensors: Tensors, *, reuse: bool) -> None:
+    def __init__(self, problem: Inputs, tensors: Tensors, *, reuse: bool) -> None:
         if not problem.rig.on_host and not problem.rig.gather(is_cuda_aware()).all():
             raise NotRunError("it needs a CUDA-aware MPI")
         self._problem, self._tensors, self._torch = problem, tensors, tensors.torch
@@ -112,7 +112,7 @@ class MegatronLayer:
     As there, the weights go to the experts and the sum at home is unweighted.
     """
 
-    def __init__(self, problem: Problem, tensors: Tensors) -> None:
+    def __init__(self, problem: Inputs, tensors: Tensors) -> None:
         self._rig, self._each = problem.rig, experts_a_rank(problem)
         self._moe, self._dist = tensors.megatron, tensors.distributed
         self._x = tensors.inputs(problem)[0]

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from peers.contest import Contest, Entrant, NotRunError, experts_a_rank, rounding
 from peers.tensors import Tensors
 
@@ -13,12 +13,12 @@ PEER = "transformers all_to_all"
 LAYERS, VOCABULARY = 2, 256
 
 
-def _contest(problem: Problem, trips: int, enter: Callable[[str], Entrant]) -> Contest:
+def _contest(problem: Inputs, trips: int, enter: Callable[[str], Entrant]) -> Contest:
     entrants = {"moempi": lambda: enter("moempi"), PEER: lambda: enter("all_to_all")}
     return Contest(2 * trips * problem.traffic(len(problem.arriving)), entrants)
 
 
-def _implementation(problem: Problem, tensors: Tensors, name: str) -> Callable[..., Any]:
+def _implementation(problem: Inputs, tensors: Tensors, name: str) -> Callable[..., Any]:
     """What transformers calls in place of the experts. These return their rows as they came."""
     hooks = tensors.transformers.distributed.expert_parallel.EPImplementationInterface()
     experts = types.SimpleNamespace(
@@ -28,28 +28,28 @@ def _implementation(problem: Problem, tensors: Tensors, name: str) -> Callable[.
     return hook
 
 
-def _inputs(problem: Problem, tensors: Tensors) -> tuple[Any, Any, Any]:
+def _inputs(problem: Inputs, tensors: Tensors) -> tuple[Any, Any, Any]:
     """As a model's router gives them."""
     x, ids, weights = tensors.inputs(problem)
     return x, ids.long(), weights.to(x.dtype)
 
 
-def _check_sums(problem: Problem, tensors: Tensors, what: str, sums: Any) -> None:
+def _check_sums(problem: Inputs, tensors: Tensors, what: str, sums: Any) -> None:
     tolerance = rounding(problem.workload)
     found = tensors.get(sums.detach())
     problem.expect_sums(what, found, problem.host_weights, by_rank=False, tolerance=tolerance)
 
 
-def forward(problem: Problem, tensors: Tensors, name: str) -> Entrant:
+def forward(problem: Inputs, tensors: Tensors, name: str) -> Entrant:
     run = functools.partial(_implementation(problem, tensors, name), *_inputs(problem, tensors))
     return Entrant(run, functools.partial(_check_sums, problem, tensors, "the sums"))
 
 
-def hook(problem: Problem, tensors: Tensors) -> Contest:
+def hook(problem: Inputs, tensors: Tensors) -> Contest:
     return _contest(problem, 1, functools.partial(forward, problem, tensors))
 
 
-def hook_step(problem: Problem, tensors: Tensors) -> Contest:
+def hook_step(problem: Inputs, tensors: Tensors) -> Contest:
     def enter(name: str) -> Entrant:
         torch, exchange = tensors.torch, _implementation(problem, tensors, name)
         x, ids, weights = _inputs(problem, tensors)
@@ -73,7 +73,7 @@ def hook_step(problem: Problem, tensors: Tensors) -> Contest:
     return _contest(problem, 2, enter)
 
 
-def model_step(problem: Problem, tensors: Tensors) -> Contest:
+def model_step(problem: Inputs, tensors: Tensors) -> Contest:
     workload, rig = problem.workload, problem.rig
 
     @functools.cache

@@ -8,23 +8,23 @@ import numpy as np
 import moempi
 from moempi.cli.bench import _local
 from moempi.cli.bench._case import Builder
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.devices._dtypes import wide_float
 from peers.contest import Contest, Entrant, rounding
 from peers.tensors import Tensors
 
 
-def ours(build: Builder, problem: Problem) -> Entrant:
+def ours(build: Builder, problem: Inputs) -> Entrant:
     """A row of ``moempi bench``."""
     case = build(problem, problem.rig.group)
     return Entrant(case.run, case.check)
 
 
-def library(problem: Problem) -> str:
+def library(problem: Inputs) -> str:
     return "NumPy" if problem.rig.on_host else "CuPy"
 
 
-def permute(problem: Problem, tensors: Tensors) -> Contest:
+def permute(problem: Inputs, tensors: Tensors) -> Contest:
     k, slots = problem.workload.topk, problem.own_slots
 
     def check(rows: Any) -> None:
@@ -76,7 +76,7 @@ def permute(problem: Problem, tensors: Tensors) -> Contest:
     return Contest(problem.traffic(len(slots)), entrants)
 
 
-def unpermute(problem: Problem, tensors: Tensors) -> Contest:
+def unpermute(problem: Inputs, tensors: Tensors) -> Contest:
     arrays, workload = problem.rig.arrays, problem.workload
     permuted = _local.permute_tokens(problem)
     slot_rows = np.argsort(problem.own_slots).reshape(problem.host_ids.shape)
@@ -128,7 +128,7 @@ def unpermute(problem: Problem, tensors: Tensors) -> Contest:
     return Contest(problem.traffic(slot_rows.size), entrants)
 
 
-def gate(problem: Problem, tensors: Tensors) -> Contest:
+def gate(problem: Inputs, tensors: Tensors) -> Contest:
     k = problem.workload.topk
     check = functools.partial(problem.expect_gate, normalize=False)
 

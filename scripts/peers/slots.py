@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from moempi.cli.bench import _local
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from peers.contest import Contest, Entrant
 from peers.local import library, ours
 from peers.tensors import Tensors
 
 
-def _sorters(problem: Problem, tensors: Tensors) -> tuple[Any, Any]:
+def _sorters(problem: Inputs, tensors: Tensors) -> tuple[Any, Any]:
     """Stable argsorts of flat ids, for arrays and for tensors."""
     xp, few = problem.rig.arrays.xp, problem.workload.experts <= 256
 
@@ -24,7 +24,7 @@ def _sorters(problem: Problem, tensors: Tensors) -> tuple[Any, Any]:
     return of_array, of_tensor
 
 
-def assign_pos(problem: Problem, tensors: Tensors) -> Contest:
+def assign_pos(problem: Inputs, tensors: Tensors) -> Contest:
     case = _local.assign_pos(problem, problem.rig.group)
     of_array, of_tensor = _sorters(problem, tensors)
 
@@ -42,7 +42,7 @@ def assign_pos(problem: Problem, tensors: Tensors) -> Contest:
     return Contest(case.traffic, entrants)
 
 
-def prune(problem: Problem, tensors: Tensors) -> Contest:
+def prune(problem: Inputs, tensors: Tensors) -> Contest:
     """In sorted order, an expert's slots are over its quota from some place on."""
     case, experts = _local.prune(problem, problem.rig.group), problem.workload.experts
     of_array, of_tensor = _sorters(problem, tensors)

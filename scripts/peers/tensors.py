@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._rig import Rig
 from moempi.devices._dtypes import BFLOAT16, HostArray
 from moempi.devices.cpu._threads import thread_count
@@ -96,12 +96,12 @@ class Tensors:
         array: HostArray = (tensor.view(self.torch.int16) if narrow else tensor).cpu().numpy()
         return array.view(BFLOAT16) if narrow else array
 
-    def inputs(self, problem: Problem) -> tuple[Any, Any, Any]:
+    def inputs(self, problem: Inputs) -> tuple[Any, Any, Any]:
         """The tokens, ids and weights. On the host, the tokens are moempi's very memory."""
         x = problem.x if self._rig.on_host else problem.host_x
         return self.put(x), self.put(problem.host_ids), self.put(problem.host_weights)
 
-    def dense_routing(self, problem: Problem) -> tuple[Any, Any]:
+    def dense_routing(self, problem: Inputs) -> tuple[Any, Any]:
         """The ``[T, E]`` mask and weights that Megatron-Core's router gives its dispatcher."""
         probs = np.zeros((problem.workload.tokens, problem.workload.experts), np.float32)
         mask = np.zeros(probs.shape, bool)

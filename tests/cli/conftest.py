@@ -14,6 +14,7 @@ from moempi.comm import _library
 from moempi.comm.control._channel import Channel
 from moempi.comm.transport import _nccl
 from moempi.devices.cuda import _cupy
+from tests.jobs import COMPILING
 
 WORLD = MPI.COMM_WORLD
 
@@ -38,7 +39,8 @@ def command(capsys, monkeypatch):
 
     def run(*words):
         status = main([str(word) for word in words])
-        first, *others = WORLD.allgather(Result(status, *capsys.readouterr()))
+        out, err = capsys.readouterr()
+        first, *others = WORLD.allgather(Result(status, out, COMPILING.sub("", err)))
         assert others == [Result(first.status, "", "")] * len(others)
         return first
 

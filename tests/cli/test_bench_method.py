@@ -13,7 +13,7 @@ import moempi
 from moempi.cli._routing import load_routing
 from moempi.cli.bench._clock import GpuClock
 from moempi.cli.bench._command import ROWS
-from moempi.cli.bench._problem import Problem, make_routing
+from moempi.cli.bench._inputs import Inputs, make_routing
 from moempi.cli.bench._rig import Rig, WrongResultError, summarise
 from moempi.cli.bench._workload import PRESETS, Workload, add_common_arguments, workloads
 from moempi.comm._library import load_mpi
@@ -83,7 +83,7 @@ def arrays_in(result):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_each_row_s_check_sees_a_change_in_any_result(rig, name):
-    case = ROWS[name](Problem(rig, Workload(9, 130, 6, 2)), rig.group)
+    case = ROWS[name](Inputs(rig, Workload(9, 130, 6, 2)), rig.group)
     case.check(case.run())
     for index in range(len(arrays_in(case.run()))):
         result = case.run()

@@ -76,7 +76,7 @@ class TestOnTheHost:
     def test_no_cupy_is_an_error_only_if_a_gpu_is_wanted(self, doctor, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", None)
         assert "CuPy is not installed" in doctor()["ranks"][0]["no_gpu"]
-        assert "moempi[cuda13]" in said(doctor("--device", "gpu", ok=False), "error", "gpu")
+        assert "cupy-cuda13x" in said(doctor("--device", "gpu", ok=False), "error", "gpu")
 
     @pytest.mark.parametrize(
         ("error", "remedy"),
@@ -210,6 +210,21 @@ class TestJobs:
         words = ["sh", "-c", '"$@" 2>&1 | cat', "sh", *DOCTOR]
         result = run_job(words, None, env={"PYTHONPATH": tmp_path})
         assert "ended while starting MPI; the launcher" in result.stdout, describe(result)
+
+    def test_a_signal_is_not_blamed_on_the_transport(self, tmp_path):
+        (tmp_path / "stopped.py").write_text("""
+import os, signal
+from moempi.cli._main import main
+from moempi.cli.doctor import _trials
+_trials.exchange = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main(["doctor", "--device", "cpu"])
+print("went on")
+""")
+        words = ["sh", "-c", '"$@" 2>&1 | cat', "sh", sys.executable, tmp_path / "stopped.py"]
+        said = (result := run_job(words, None)).stdout
+        assert "a signal stopped the doctor while it was trying mpi" in said, describe(result)
+        assert "ringtest" not in said
+        assert "went on" not in said
 
     def test_a_transport_that_stalls(self):
         program = """

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from moempi.cli import _resources
+from moempi.cli import _text
 from tests.jobs import describe, run_job
 
 MOEMPI = [sys.executable, "-m", "moempi"]
@@ -24,8 +24,8 @@ def test_help(command, words):
     [
         ([], "required: COMMAND"),
         (["walk"], "invalid choice: 'walk'"),
-        (["run", "--width", "0"], "'0' is not a whole number from 1 to 32,768; see `moempi run"),
-        (["run", "--capacity-factor", "nan"], "'nan' is not a finite number"),
+        (["run", "--width", "0"], "pass a whole number from 1 to 32,768; see `moempi run"),
+        (["run", "--capacity-factor", "nan"], "got 'nan'; pass a finite number"),
         (["run", "--keys", "a,b,c"], "IDS,WEIGHTS"),
     ],
 )
@@ -71,7 +71,6 @@ def test_a_missing_library_is_explained_once(tmp_path):
 
 @pytest.mark.job
 def test_blas_keeps_to_the_ranks_share():
-    pytest.importorskip("threadpoolctl")
     program = """
 from threadpoolctl import threadpool_info
 from moempi.cli._resources import limit_blas_threads
@@ -84,5 +83,5 @@ print({it["num_threads"] for it in threadpool_info() if it["user_api"] == "blas"
 
 
 def test_sizes_are_readable():
-    sizes = [_resources.size_text(it) for it in (0, 1023, 1536, 1 << 30, 1 << 51)]
+    sizes = [_text.size_text(it) for it in (0, 1023, 1536, 1 << 30, 1 << 51)]
     assert sizes == ["0 B", "1,023 B", "1.5 KiB", "1.0 GiB", "2,048.0 TiB"]

@@ -121,8 +121,20 @@ def test_zero_tokens(load, array, shape):
     assert load(npy(array)).topk_idx.shape == shape
 
 
-def test_a_file_may_say_how_many_experts_there_are(load):
-    assert load(npz(routes=IDS, num_experts=64)).num_experts == 64
+@pytest.mark.parametrize("stated", [64, 64.0, [64]])
+def test_a_file_may_say_how_many_experts_there_are(load, stated):
+    assert load(npz(routes=IDS, num_experts=stated)).num_experts == 64
+
+
+def test_the_last_of_256_experts_is_no_empty_slot(load):
+    assert load(npy(np.array([[255, 3], [0, 200]], "u1"))).num_experts == 256
+    assert load(npz(ids=np.array([[255, 3]], "u1"), num_experts=256)).topk_idx[0, 0] == 255
+
+
+def test_names_that_say_otherwise_are_passed_over_unless_asked_for(load):
+    data = npz(routes=IDS, attention_mask=np.ones(6, int), router_logits=WEIGHTS)
+    assert load(data).source.endswith("(routes, equal weights)")
+    assert (load(data, ["routes", "router_logits"]).topk_weights == WEIGHTS).all()
 
 
 def test_keys_choose_among_layers(load):
@@ -135,24 +147,18 @@ def test_keys_choose_among_layers(load):
 
 
 REFUSED = {
-    "it is empty": b"",
-    "it is a pickle": pickle.dumps(IDS),
-    "pickled Python objects": npy(np.array({"topk_idx": IDS})),
-    "rows of unequal length": npz(np.array([[1], [1, 2]], object)),
-    "it is text": b"0,3\r\n2,1\r\n",
-    "such as CSV": "0\t3\n".encode("utf-16"),
-    "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
-    "gzip": gzip.compress(npy(IDS), mtime=0),
-    "safetensors": b'\x40\0\0\0\0\0\0\0{"ids":',
-    "tofile": IDS.tobytes(),
-    "0 .npy files": zipped({"sheet.xml": "x"}),
-    "not compressed as NumPy": zipped({"ids.npy": npy(IDS)}, zipfile.ZIP_BZIP2),
-    "called twice": npy(IDS) + npy(WEIGHTS),
-    "claims the shape .6, 2., but only 88 bytes": npy(IDS)[:-8],
-    "claims the shape .-1, 2.": header((-1, 2)),
-    "truncated or corrupt": npz(IDS)[:-30],
+    "as torch.save makes": zipped({"sheet.xml": "x"}),
+    "Object arrays cannot be loaded": npz(np.array([[1], [1, 2]], object)),
+    "after a second numpy.save": npy(IDS) + npy(WEIGHTS),
     "Bad CRC": npz(IDS).replace(IDS.tobytes(), IDS[::-1].tobytes()),
-    "which array holds the expert ids: 'a' .6, 2. int64, 'b'": npz(a=IDS, b=IDS),
+    "expert ids: 'attention_mask', 'router_logits'": npz(
+        attention_mask=np.ones(6, int), router_logits=WEIGHTS
+    ),
+    "expert ids: 'input_ids'": npz(input_ids=IDS),
+    "has 65535 for token 4; that is -1 saved as uint16": npy(changed(IDS, -1).astype("u2")),
+    "has 255 for token 4; that is -1": npz(ids=changed(IDS, -1).astype("u1"), num_experts=200),
+    r"num_experts is \[64.5\]": npz(ids=IDS, num_experts=64.5),
+    "which array holds the expert ids: 'a', 'b'": npz(a=IDS, b=IDS),
     "which array holds the weights": npz(ids=IDS, a=WEIGHTS, b=WEIGHTS),
     r"shape \(2, 6\), but the ids have \(6, 2\)": npz(IDS, WEIGHTS.T),
     r"shape \(3, 2, 2\)": npz(IDS.reshape(2, 3, 2), WEIGHTS.reshape(3, 2, 2)),
@@ -168,7 +174,7 @@ REFUSED = {
     "has inf for token 4": npy(changed(IDS, np.inf, float)),
     "has -2 for token 4": npy(changed(IDS, -2)),
     "has 4294967298 for token 4": npy(changed(IDS, 2**32 + 2)),
-    "has 18446744073709551615 for": npy(changed(IDS, 2**64 - 1, np.uint64)),
+    "has 18446744073709551615 for token 4; that is -1": npy(changed(IDS, 2**64 - 1, np.uint64)),
     "token 4 of the array names expert 3 twice": npy(changed(IDS, 3)),
     "num_experts is 4": npz(ids=IDS, num_experts=4),
 }
@@ -181,18 +187,37 @@ def test_a_bad_file_is_refused_with_its_cause(load, cause):
         load(REFUSED[cause])
 
 
+NOT_NUMPYS = {
+    "empty": b"",
+    "pickle": pickle.dumps(IDS),
+    "dict": npy(np.array({"topk_idx": IDS})),
+    "CSV": b"0,3\r\n2,1\r\n",
+    "gzip": gzip.compress(npy(IDS), mtime=0),
+    "tofile": IDS.tobytes(),
+    "short .npy": npy(IDS)[:-8],
+    "short .npz": npz(IDS)[:-30],
+    "absurd shape": header((10**12, 8)),
+}
+
+
+@pytest.mark.parametrize("name", NOT_NUMPYS)
+def test_what_numpy_cannot_read_is_refused_with_the_way_to_save(load, name):
+    with pytest.raises(CommandError, match=r"not a whole \.npy or \.npz file .* numpy\.savez"):
+        load(NOT_NUMPYS[name])
+
+
 def test_what_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for name, cause in {"absent": "No such file", ".": "a folder", "pipe": "a pipe"}.items():
+    for name, cause in {"absent": "No such file", ".": "Is a directory", "pipe": "a pipe"}.items():
         with pytest.raises(CommandError, match=cause):
             load_routing(tmp_path / name)
 
 
 @pytest.mark.parametrize("as_zip", [True, False])
-def test_a_torch_file_is_named(load, as_zip):
+def test_a_torch_file_is_refused(load, as_zip):
     torch, file = pytest.importorskip("torch"), io.BytesIO()
     torch.save(torch.from_numpy(IDS), file, _use_new_zipfile_serialization=as_zip)
-    with pytest.raises(CommandError, match="PyTorch file"):
+    with pytest.raises(CommandError, match=r"numpy\.savez"):
         load(file.getvalue())
 
 
@@ -203,30 +228,18 @@ def test_no_pickle_is_ever_run(load, tmp_path):
 
     trap = np.array([Trap()])
     for data in (pickle.dumps(Trap()), npy(trap), npz(trap), npz(ids=IDS[0, :1], weights=trap)):
-        with pytest.raises(CommandError, match="pickle"):
+        with pytest.raises(CommandError, match=r"numpy\.savez"):
             load(data)
     assert not (tmp_path / "sprung").exists()
 
 
-def test_absurd_claims_are_refused_before_anything_is_allocated(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(_resources, "node_memory", lambda: 50 << 20)
-    zeros = bytes(16 << 20)
-    claims = {
-        "claims the shape": header((10**12, 8)),
-        "only 0 bytes": zipped({"ids.npy": header((10**8, 8))}),
-        "k from 1": header((0, 10**15)),
-        "needs about 400.0 MiB of memory": zipped({"a.npy": header((len(zeros),), "i1") + zeros}),
-        "corrupt": zipped({"a.npy": b"\x93NUMPY\2\0\xff\xff\xff\x7f" + zeros}),
-    }
-    with (tmp_path / "sparse").open("wb") as file:
-        file.truncate(file.write(header((2**28, 8), "i1")) + 2**31)
+def test_what_memory_cannot_hold_is_refused_before_it_is_read(load, monkeypatch):
+    monkeypatch.setattr(_resources, "node_memory", lambda: 8 << 20)
+    data = npz(ids=np.zeros(16 << 20, "i1"), save=np.savez_compressed)
     tracemalloc.start()
     try:
-        for cause, data in claims.items():
-            with pytest.raises(CommandError, match=cause):
-                load(data)
-        with pytest.raises(CommandError, match="2,147,483,647 slots at most"):
-            load_routing(tmp_path / "sparse")
+        with pytest.raises(CommandError, match=r"needs about 16\.0 MiB of memory"):
+            load(data)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

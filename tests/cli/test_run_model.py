@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from moempi.cli._reference import kept_routes
 from moempi.cli._routing import Routing
 from moempi.cli.run import _model
 from moempi.cli.run._model import STEPS, Model
-from moempi.cli.run._reference import kept_routes
 
 MODEL = Model(seed=3, width=256, hidden=64, dtype=np.dtype(np.float32))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import moempi
+from moempi.cli._text import Row
 from moempi.cli.bench._clock import Task
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import Row
+from moempi.cli.bench._inputs import Inputs
 
 
 @dataclass
@@ -30,10 +30,10 @@ class Case:
     """Whether it is timed back to back on a GPU too, with its data in the cache."""
 
 
-Builder: TypeAlias = Callable[[Problem, moempi.Group], Case]
+Builder: TypeAlias = Callable[[Inputs, moempi.Group], Case]
 
 
-def measure(name: str, build: Builder, problem: Problem, repeats: int) -> Row:
+def measure(name: str, build: Builder, problem: Inputs, repeats: int) -> Row:
     """Check a case, then take its time and its peak memory."""
     rig = problem.rig
     # A group of its own, so that no other row's shared windows serve this one.

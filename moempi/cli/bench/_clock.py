@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import psutil
+
 import moempi
 
 Task: TypeAlias = Callable[[], Any]
@@ -32,7 +34,7 @@ class HostClock:
 
     def held_bytes(self) -> int | None:
         """The memory that the process holds now, recycled blocks and shared windows included."""
-        return process_bytes("VmRSS")
+        return psutil.Process().memory_info().rss
 
     def shared_bytes(self) -> int:
         return process_bytes("RssShmem") or 0

@@ -4,11 +4,11 @@ import numpy as np
 
 import moempi
 from moempi.cli.bench._case import Case
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.devices._dtypes import HostArray
 
 
-def _count_table(p: Problem) -> HostArray:
+def _count_table(p: Inputs) -> HostArray:
     """``[source, destination, local expert]`` rows, with idle experts to fill the last ranks."""
     size = p.rig.size
     experts = -(-p.workload.experts // size) * size
@@ -16,7 +16,7 @@ def _count_table(p: Problem) -> HostArray:
     return np.stack(counts).reshape(size, size, -1)
 
 
-def exchange_counts(p: Problem, group: moempi.Group) -> Case:
+def exchange_counts(p: Inputs, group: moempi.Group) -> Case:
     table = _count_table(p)
     sent, received = table[group.rank].ravel(), table[:, group.rank].ravel()
     return Case(
@@ -27,7 +27,7 @@ def exchange_counts(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def expert_wise(p: Problem, group: moempi.Group, *, outward: bool) -> Case:
+def expert_wise(p: Inputs, group: moempi.Group, *, outward: bool) -> Case:
     """``global_scatter``, or else ``global_gather``, of a permute of every rank's tokens."""
     table = _count_table(p)
     sent, received = table[group.rank].ravel(), table[:, group.rank].ravel()
@@ -44,14 +44,14 @@ def expert_wise(p: Problem, group: moempi.Group, *, outward: bool) -> Case:
     )
 
 
-def _pieces(p: Problem) -> HostArray:
+def _pieces(p: Inputs) -> HostArray:
     """A share of each rank's tokens, ``[W, ceil(T / W), H]``, so that together they are about T."""
     size, tokens = p.rig.size, p.workload.tokens
     pieces: HostArray = p.all_x[np.arange(size)[:, None] * tokens + np.arange(-(-tokens // size))]
     return pieces
 
 
-def all_gather(p: Problem, group: moempi.Group) -> Case:
+def all_gather(p: Inputs, group: moempi.Group) -> Case:
     pieces = _pieces(p)
     x = p.rig.arrays.put(pieces[group.rank].copy())
     return Case(
@@ -62,7 +62,7 @@ def all_gather(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def partial_allgather(p: Problem, group: moempi.Group) -> Case:
+def partial_allgather(p: Inputs, group: moempi.Group) -> Case:
     pieces = _pieces(p)
     mine = np.zeros_like(pieces)
     mine[group.rank] = pieces[group.rank]
@@ -75,7 +75,7 @@ def partial_allgather(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def partial_sendrecv(p: Problem, group: moempi.Group) -> Case:
+def partial_sendrecv(p: Inputs, group: moempi.Group) -> Case:
     """Every rank's tokens go to the next rank of a ring."""
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     out = p.rig.arrays.put(np.zeros(p.host_x.shape, p.host_x.dtype))

@@ -3,24 +3,16 @@
 import argparse
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 from moempi.cli._job import CommandError, open_group, together
+from moempi.cli._options import add_plot
 from moempi.cli._pictures import check_plot
+from moempi.cli._text import Columns, Row, decimal, duration
 from moempi.cli.bench import _collectives, _host, _layer, _local
 from moempi.cli.bench._case import Builder, measure
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._plot import plot
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import (
-    TIME_COLUMNS,
-    Columns,
-    Row,
-    decimal,
-    duration,
-    heading,
-    mebibytes,
-    report,
-)
+from moempi.cli.bench._report import TIME_COLUMNS, heading, mebibytes, report
 from moempi.cli.bench._rig import Rig
 from moempi.cli.bench._workload import (
     Workload,
@@ -89,7 +81,7 @@ _COLUMNS: Columns = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser)
     add_timing_arguments(parser, [*_GROUPS, *ROWS, *_host.CALLS])
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a .png, .svg or .pdf")
+    add_plot(parser.add_argument, "the results")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -128,7 +120,7 @@ def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int)
     firsts: dict[str, Row] = {}
     with rig.progress(sum(len(names) for _, names in plan)) as bar:
         for workload, names in plan:
-            problem = Problem(rig, workload)
+            problem = Inputs(rig, workload)
             for name in names:
                 bar.set_description(name)
                 if name in ROWS:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 import moempi
+from moempi.cli._text import Row
 from moempi.cli.bench._clock import HostClock, Task
 from moempi.cli.bench._idle import IdleArray, idling, serve_idle_arrays
-from moempi.cli.bench._problem import Problem
-from moempi.cli.bench._report import Row
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._rig import WrongResultError
 from moempi.devices._buffer import Array, Shape
 from moempi.devices._dtypes import FLOAT32, INT32, INT64, UINT8, HostArray
@@ -30,7 +30,7 @@ class HostCall(NamedTuple):
     """Of its first result."""
 
 
-def answer_for(name: str, p: Problem) -> HostArray:
+def answer_for(name: str, p: Inputs) -> HostArray:
     """What the kernels of a row would tell the host."""
     if name != "host_permute":
         return np.empty(0, INT64)
@@ -38,12 +38,12 @@ def answer_for(name: str, p: Problem) -> HostArray:
     return np.append(counts, [NO_FAULT, NO_FAULT, p.host_ids.size])
 
 
-def _permute(package: ModuleType, p: Problem, like: Like) -> HostCall:
+def _permute(package: ModuleType, p: Inputs, like: Like) -> HostCall:
     given = like(p.host_x), None, like(p.host_ids), like(p.host_weights), p.workload.experts
     return HostCall(lambda: package.moe_permute(*given), (p.host_ids.size, p.workload.width))
 
 
-def _unpermute(package: ModuleType, p: Problem, like: Like) -> HostCall:
+def _unpermute(package: ModuleType, p: Inputs, like: Like) -> HostCall:
     tokens, width, experts = p.workload[:3]
     y = like(np.empty((p.host_ids.size, width), p.host_x.dtype))
     maps = like(np.empty((tokens, experts), INT32)), like(p.host_ids), like(p.host_weights.ravel())
@@ -51,17 +51,17 @@ def _unpermute(package: ModuleType, p: Problem, like: Like) -> HostCall:
     return HostCall(lambda: package.moe_unpermute(*given), (tokens, width))
 
 
-def _gate(package: ModuleType, p: Problem, like: Like) -> HostCall:
+def _gate(package: ModuleType, p: Inputs, like: Like) -> HostCall:
     logits, k = like(p.logits), p.workload.topk
     return HostCall(lambda: package.topk_gate(logits, k), p.host_ids.shape)
 
 
-def _quantize(package: ModuleType, p: Problem, like: Like) -> HostCall:
+def _quantize(package: ModuleType, p: Inputs, like: Like) -> HostCall:
     x = like(p.host_x)
     return HostCall(lambda: package.quantize_fp8(x), p.host_x.shape)
 
 
-def _dequantize(package: ModuleType, p: Problem, like: Like) -> HostCall:
+def _dequantize(package: ModuleType, p: Inputs, like: Like) -> HostCall:
     tokens, width = shape = p.host_x.shape
     scale = like(np.empty((tokens, scale_layout(width, False)[0]), FLOAT32))
     given = like(np.empty(shape, UINT8)), scale, p.host_x.dtype
@@ -77,7 +77,7 @@ CALLS = {
 }
 
 
-def checked(name: str, p: Problem, call: HostCall) -> Task:
+def checked(name: str, p: Inputs, call: HostCall) -> Task:
     """The call, once it is shown to get as far as a result of the right shape."""
 
     def check(results: Any) -> None:
@@ -88,7 +88,7 @@ def checked(name: str, p: Problem, call: HostCall) -> Task:
     return call.run
 
 
-def measure_host(name: str, p: Problem, repeats: int) -> Row:
+def measure_host(name: str, p: Inputs, repeats: int) -> Row:
     """Time a call on arrays of no library, and where there is a GPU on CuPy's and torch's too."""
     answer = answer_for(name, p)
     serve_idle_arrays(answer)
@@ -103,7 +103,7 @@ def measure_host(name: str, p: Problem, repeats: int) -> Row:
 
 
 def _libraries(
-    p: Problem, answer: HostArray
+    p: Inputs, answer: HostArray
 ) -> Iterator[tuple[str, Like, AbstractContextManager[None]]]:
     if p.rig.on_host:
         return

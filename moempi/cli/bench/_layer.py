@@ -8,7 +8,7 @@ import numpy as np
 
 import moempi
 from moempi.cli.bench._case import Case
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._workload import PRESETS
 from moempi.comm._library import load_mpi
 from moempi.devices._dtypes import BFLOAT16, HostArray, wide_float
@@ -19,38 +19,38 @@ ONE_TOKEN = PRESETS["decode"]._replace(tokens=1)
 ONE_TOKEN_ROWS = ("overhead", "overhead_fixed")
 
 
-def _crossings(p: Problem) -> int:
+def _crossings(p: Inputs) -> int:
     """This rank's tokens, each once for each rank that it goes to, this one included."""
     ranks = np.sort(p.owner[p.host_ids], axis=1)
     return int(np.count_nonzero(np.diff(ranks, prepend=-1)))
 
 
-def _case(p: Problem, run: Any, check: Any, journeys: int = 1) -> Case:
+def _case(p: Inputs, run: Any, check: Any, journeys: int = 1) -> Case:
     traffic, message = p.traffic(len(p.arriving)), _crossings(p) * p.workload.row_bytes
     return Case(run, check, journeys * traffic, journeys * message)
 
 
-def _check_batch(p: Problem, batch: Batch) -> None:
+def _check_batch(p: Inputs, batch: Batch) -> None:
     p.expect_rows("the experts' rows", batch.x, p.all_x, p.arriving)
     p.expect("the rows' weights", batch.weights, p.all_weights.take(p.arriving))
 
 
-def _check_sums(p: Problem, out: Any) -> None:
+def _check_sums(p: Inputs, out: Any) -> None:
     p.expect_sums("the sums", out, p.host_weights, by_rank=True)
 
 
-def dispatch(p: Problem, group: moempi.Group) -> Case:
+def dispatch(p: Inputs, group: moempi.Group) -> Case:
     ep = moempi.ExpertParallel(p.workload.experts, group)
     return _case(p, lambda: ep.dispatch(p.x, p.ids, p.weights), lambda it: _check_batch(p, it))
 
 
-def combine(p: Problem, group: moempi.Group) -> Case:
+def combine(p: Inputs, group: moempi.Group) -> Case:
     ep = moempi.ExpertParallel(p.workload.experts, group)
     batch = ep.dispatch(p.x, p.ids, p.weights)
     return _case(p, lambda: ep.combine(batch.x, batch.handle), lambda it: _check_sums(p, it))
 
 
-def round_trip(p: Problem, group: moempi.Group, package: ModuleType = moempi) -> Case:
+def round_trip(p: Inputs, group: moempi.Group, package: ModuleType = moempi) -> Case:
     ep = package.ExpertParallel(p.workload.experts, group)
 
     def run() -> tuple[Batch, Any]:
@@ -64,7 +64,7 @@ def round_trip(p: Problem, group: moempi.Group, package: ModuleType = moempi) ->
     return _case(p, run, check, journeys=2)
 
 
-def round_trip_fixed(p: Problem, group: moempi.Group, *, roomy: bool = False) -> Case:
+def round_trip_fixed(p: Inputs, group: moempi.Group, *, roomy: bool = False) -> Case:
     """With room for the busiest rank's rows; or if ``roomy``, for those of any routing."""
     workload, arrays, rows = p.workload, p.rig.arrays, len(p.arriving)
     max_rows = None if roomy else int(p.rig.gather(rows).max())
@@ -89,7 +89,7 @@ def round_trip_fixed(p: Problem, group: moempi.Group, *, roomy: bool = False) ->
     return dataclasses.replace(_case(p, run, check, journeys=2), rivals=rivals)
 
 
-def overhead(p: Problem, group: moempi.Group, *, fixed: bool = False) -> Case:
+def overhead(p: Inputs, group: moempi.Group, *, fixed: bool = False) -> Case:
     """A round trip against one ``Alltoall`` that gives each rank one row, on the host."""
     comm, shape = load_mpi().COMM_WORLD, (group.size, p.workload.row_bytes)
     source, out = np.ones(shape, np.uint8), np.ones(shape, np.uint8)
@@ -98,7 +98,7 @@ def overhead(p: Problem, group: moempi.Group, *, fixed: bool = False) -> Case:
     return dataclasses.replace(case, rivals=rivals, latency=True)
 
 
-def dispatch_fp8(p: Problem, group: moempi.Group) -> Case:
+def dispatch_fp8(p: Inputs, group: moempi.Group) -> Case:
     """Of tokens that are already quantized."""
     ep = moempi.ExpertParallel(p.workload.experts, group)
     q, scale = moempi.quantize_fp8(p.x)
@@ -124,7 +124,7 @@ def dispatch_fp8(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def backward(p: Problem, group: moempi.Group) -> Case:
+def backward(p: Inputs, group: moempi.Group) -> Case:
     """The gradients of a round trip's tokens and weights, with the tokens as its result's."""
     ep = moempi.ExpertParallel(p.workload.experts, group)
     batch, dtype = ep.dispatch(p.x, p.ids, p.weights), p.host_x.dtype

@@ -6,18 +6,18 @@ import numpy as np
 
 import moempi
 from moempi.cli.bench._case import Case
-from moempi.cli.bench._problem import Problem
+from moempi.cli.bench._inputs import Inputs
 from moempi.devices._dtypes import FLOAT8, HostArray, wide_float
 from moempi.devices._fp8_format import BLOCK
 from moempi.ops._permute import Permuted
 
 
-def permute_tokens(p: Problem, counts: HostArray | None = None) -> Permuted:
+def permute_tokens(p: Inputs, counts: HostArray | None = None) -> Permuted:
     experts = p.workload.experts
     return moempi.moe_permute(p.x, None, p.ids, p.weights, experts, counts, check=counts is None)
 
 
-def permute(p: Problem, group: moempi.Group, *, checked: bool = True) -> Case:
+def permute(p: Inputs, group: moempi.Group, *, checked: bool = True) -> Case:
     slots = p.own_slots
     counts = None if checked else _counts(p)
 
@@ -32,7 +32,7 @@ def permute(p: Problem, group: moempi.Group, *, checked: bool = True) -> Case:
 
 
 def unpermute(
-    p: Problem, group: moempi.Group, *, checked: bool = True, permuted: Permuted | None = None
+    p: Inputs, group: moempi.Group, *, checked: bool = True, permuted: Permuted | None = None
 ) -> Case:
     y, rowmap, probs, _ = permuted or permute_tokens(p)
     tokens, experts = p.workload.tokens, p.workload.experts
@@ -49,11 +49,11 @@ def unpermute(
     return Case(run, check, p.traffic(len(y)))
 
 
-def gate_traffic(p: Problem) -> int:
+def gate_traffic(p: Inputs) -> int:
     return p.logits.nbytes + p.host_ids.nbytes + p.host_weights.nbytes
 
 
-def gate(p: Problem, group: moempi.Group) -> Case:
+def gate(p: Inputs, group: moempi.Group) -> Case:
     logits = p.rig.arrays.put(p.logits)
     return Case(
         lambda: moempi.topk_gate(logits, p.workload.topk),
@@ -62,7 +62,7 @@ def gate(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def number_count(p: Problem, group: moempi.Group) -> Case:
+def number_count(p: Inputs, group: moempi.Group) -> Case:
     counts = _counts(p)
     return Case(
         lambda: moempi.number_count(p.ids, len(counts)),
@@ -71,7 +71,7 @@ def number_count(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def assign_pos(p: Problem, group: moempi.Group) -> Case:
+def assign_pos(p: Inputs, group: moempi.Group) -> Case:
     ends = _counts(p).cumsum()
     return Case(
         lambda: moempi.assign_pos(p.ids, ends),
@@ -80,7 +80,7 @@ def assign_pos(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def prune(p: Problem, group: moempi.Group) -> Case:
+def prune(p: Inputs, group: moempi.Group) -> Case:
     """With the mean load as every expert's quota."""
     counts = _counts(p)
     quota = np.full_like(counts, counts.mean())
@@ -93,7 +93,7 @@ def prune(p: Problem, group: moempi.Group) -> Case:
     )
 
 
-def quantize(p: Problem, group: moempi.Group) -> Case:
+def quantize(p: Inputs, group: moempi.Group) -> Case:
     codes, scales = plain_fp8(p.host_x)
 
     def check(result: Any) -> None:
@@ -104,7 +104,7 @@ def quantize(p: Problem, group: moempi.Group) -> Case:
     return Case(lambda: moempi.quantize_fp8(p.x), check, traffic)
 
 
-def dequantize(p: Problem, group: moempi.Group) -> Case:
+def dequantize(p: Inputs, group: moempi.Group) -> Case:
     codes, scales = plain_fp8(p.host_x)
     q, scale, dtype = p.rig.arrays.put(codes), p.rig.arrays.put(scales), p.host_x.dtype
 
@@ -131,5 +131,5 @@ def plain_fp8(x: HostArray) -> tuple[HostArray, HostArray]:
     return codes.view(np.uint8), scales
 
 
-def _counts(p: Problem) -> HostArray:
+def _counts(p: Inputs) -> HostArray:
     return np.bincount(p.host_ids.ravel(), minlength=p.workload.experts)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moempi.cli._job import CommandError
+from moempi.cli._pictures import save_plot
+from moempi.cli._text import Row, duration
 from moempi.cli.bench._layer import ONE_TOKEN_ROWS
-from moempi.cli.bench._report import Row, duration, workload_of
+from moempi.cli.bench._report import workload_of
 from moempi.cli.bench._workload import SWEPT
 
 
@@ -22,10 +23,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     else:
         _bars(figure, rows, swept)
     figure.suptitle(f"{title}\n{'first: ' if swept else ''}{workload_of(sized[0])}", fontsize=10)
-    try:
-        figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    save_plot(figure, path)
 
 
 def _bars(figure: Any, rows: Sequence[Row], swept: Sequence[str]) -> None:

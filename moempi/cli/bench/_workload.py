@@ -3,15 +3,13 @@
 import argparse
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from moempi.cli._arrays import DEVICES
 from moempi.cli._job import CommandError
-from moempi.comm._group import TRANSPORTS
-from moempi.devices._dtypes import SUMMABLE
+from moempi.cli._options import DTYPES, add_device, add_json, add_transport, names, number, positive
 
 
 class Workload(NamedTuple):
@@ -53,16 +51,16 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     meanings = ("tokens a rank", "columns a token", "experts over all ranks", "experts a token")
     for name, meaning in zip(SWEPT, meanings, strict=True):
         add(f"--{name}", type=_sizes, metavar="N[,N...]", help=f"{meaning}; a list sweeps")
-    add("--dtype", choices=sorted(dtype.name for dtype in SUMMABLE), help="default: bfloat16")
+    add("--dtype", choices=DTYPES, help="default: bfloat16")
     add("--skew", type=_skew, help="popularity falls as 1 / place**SKEW; 0 is uniform")
-    add("--device", choices=DEVICES, default="auto", help="default: a GPU if any")
-    add("--transport", choices=TRANSPORTS, help="default: MOEMPI_TRANSPORT or auto")
-    add("--json", action="store_true", help="print JSON instead of a table")
+    add_device(add)
+    add_transport(add)
+    add_json(add)
 
 
 def add_timing_arguments(parser: argparse.ArgumentParser, rows: Collection[str]) -> None:
     add = parser.add_argument
-    add("--rows", type=_names(rows), metavar="NAME[,NAME...]", help=f"any of {', '.join(rows)}")
+    add("--rows", type=names(rows), metavar="NAME[,NAME...]", help=f"any of {', '.join(rows)}")
     add("--repeats", type=positive, default=11, metavar="N", help="samples a row (default: 11)")
 
 
@@ -82,32 +80,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     ]
 
 
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"got {text!r}; pass a whole number from 1 up")
-    return int(text)
-
-
 def _sizes(text: str) -> list[int]:
     return list(dict.fromkeys(positive(part) for part in text.split(",")))
 
 
-def _skew(text: str) -> float:
-    try:
-        skew = float(text)
-    except ValueError:
-        skew = math.nan
-    if not 0 <= skew < math.inf:
-        raise argparse.ArgumentTypeError(f"got {text!r}; pass a finite number from 0 up")
-    return skew
-
-
-def _names(known: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = list(dict.fromkeys(part.strip() for part in text.split(",")))
-        for name in names:
-            if name not in known:
-                raise argparse.ArgumentTypeError(f"got {name!r}; pass any of {', '.join(known)}")
-        return names
-
-    return parse
+_skew = number(float, lambda it: 0 <= it < math.inf, "a finite number from 0 up")

@@ -6,7 +6,7 @@ import sys
 
 from moempi.cli._arrays import DEVICES, Arrays, choose_arrays
 from moempi.cli._job import CommandError, agree, linger, open_group, share, speaks, start_mpi
-from moempi.cli._text import positive_number
+from moempi.cli._options import add_json, positive_number
 from moempi.cli.doctor._facts import Rank, describe_gpu, look_around, one_line
 from moempi.cli.doctor._findings import Finding, examine
 from moempi.cli.doctor._last_words import last_words
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, default="auto", help=text)
     text = "how long an exchange may wait for a rank (default: 120)"
     add("--timeout", type=positive_number, default=120.0, metavar="SECONDS", help=text)
-    add("--json", action="store_true", help="print JSON instead of text")
+    add_json(add)
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -116,7 +116,7 @@ def describe_gpu(arrays: Arrays) -> Gpu:
 
 
 def _why_no_gpu() -> str:
-    install = 'run `pip install "moempi[cuda13]"` (cuda12 for a driver older than 580)'
+    install = 'run `pip install "cupy-cuda13x[ctk]"` (12x for a driver older than 580)'
     try:
         runtime = _cupy.CupyRuntime(0)
     except Exception as error:

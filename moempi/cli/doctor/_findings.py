@@ -4,8 +4,7 @@ import difflib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from moempi.cli._resources import size_text
-from moempi.cli._text import counted, runs
+from moempi.cli._text import counted, runs, size_text
 from moempi.cli.doctor._facts import SETTINGS, Rank
 from moempi.comm.control._diagnosis import name_ranks
 

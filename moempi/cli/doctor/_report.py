@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moempi.cli._resources import size_text
-from moempi.cli._text import counted, runs, table
+from moempi.cli._text import counted, runs, size_text, table
 from moempi.cli.doctor._facts import Rank
 from moempi.cli.doctor._findings import Finding, gpu_users, hidden_from, nodes
 from moempi.cli.doctor._trials import NAMES, Choice, Verdict

@@ -2,21 +2,30 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import numpy as np
 
-from moempi.cli._arrays import DEVICES, choose_arrays
+from moempi.cli._arrays import choose_arrays
 from moempi.cli._job import CommandError, agree, open_group, share, together
-from moempi.cli._pictures import check_plot
+from moempi.cli._options import (
+    DTYPES,
+    add_device,
+    add_json,
+    add_plot,
+    add_transport,
+    positive_number,
+    whole_number,
+)
+from moempi.cli._pictures import check_plot, save_plot
+from moempi.cli._problem import Problem
 from moempi.cli._resources import limit_blas_threads
-from moempi.cli._text import positive_number, whole_number
+from moempi.cli._warmup import compile_round_trip
+from moempi.cli.run import _plot
 from moempi.cli.run._layer import Layer, Outcome
-from moempi.cli.run._model import MAX_WIDTH
-from moempi.cli.run._plot import save_plot
-from moempi.cli.run._problem import Problem, make_problem
+from moempi.cli.run._model import MAX_WIDTH, Model
+from moempi.cli.run._problem import make_problem
 from moempi.cli.run._report import render, summarise
-from moempi.comm._group import TRANSPORTS, Group, state_of
+from moempi.comm._group import Group, state_of
 from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS
 from moempi.parallel._balance import balance_experts
 from moempi.parallel._inputs import DROP_POLICIES
@@ -47,13 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     number("--width", 1, MAX_WIDTH, 1024, "width of a token")
     number("--hidden", 1, MAX_WIDTH, 64, "hidden width of an expert")
-    dtypes = ("bfloat16", "float16", "float32", "float64")
-    add("--dtype", choices=dtypes, default=dtypes[0], help="of the rows (default: bfloat16)")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="of the rows (default: bfloat16)")
     number("--seed", 0, 2**64 - 1, 0, "for tokens and weights")
 
     add = parser.add_argument_group("layer").add_argument
-    add("--device", choices=DEVICES, default="auto", help="default: the GPU if every rank has one")
-    add("--transport", choices=TRANSPORTS, help="default: MOEMPI_TRANSPORT, or auto")
+    add_device(add)
+    add_transport(add)
     text = "let an expert take F times the mean load (default: no limit)"
     add("--capacity-factor", type=positive_number, metavar="F", help=text)
     text = "keep a full expert's earliest slots (default) or its heaviest"
@@ -66,8 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("report").add_argument
     number("--steps", 1, _MOST_STEPS, 3, "timed steps, after one that is not")
-    add("--plot", type=Path, metavar="FILE", help="draw the load by expert and by rank")
-    add("--json", action="store_true", help="print JSON instead of text")
+    add_plot(add, "the load by expert and by rank")
+    add_json(add)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -75,10 +83,13 @@ def execute(args: argparse.Namespace) -> int:
         problem = _prepare(args, group)
         arrays = choose_arrays(args.device, group)
         placement = _balance(problem, args.spare_slots, group) if args.balance else problem.blocks
-        layer = Layer(problem, placement, group, arrays)
+        model = Model(args.seed, args.width, args.hidden, np.dtype(args.dtype))
+        if arrays.name == "cpu" and not args.fixed:
+            compile_round_trip(model.dtype, group)
+        layer = Layer(problem, model, placement, group, arrays)
         limit_blas_threads()  # The layer has found out which ranks share cores.
         outcomes = [Outcome(*it) for it in share(group, layer.run(args.steps))]
-        summary = summarise(problem, placement, outcomes, layer.padded) | {
+        summary = summarise(problem, model, placement, outcomes, layer.padded) | {
             "ranks": group.size,
             "nodes": len(state_of(group).topology.nodes),
             "device": arrays.name,
@@ -94,7 +105,7 @@ def execute(args: argparse.Namespace) -> int:
             if outcomes[group.rank].fault:
                 raise CommandError(f"the check failed: {outcomes[group.rank].fault}")
             if args.plot and group.rank == 0:
-                save_plot(args.plot, problem, placement)
+                save_plot(_plot.draw(problem, placement), args.plot)
     return 0
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from moempi.cli._arrays import Arrays, transport_used
 from moempi.cli._job import share, together
+from moempi.cli._problem import Problem
+from moempi.cli._reference import expected_output, kept_routes, wrong_tokens
 from moempi.cli.run._model import Model, Weights
-from moempi.cli.run._problem import Problem
-from moempi.cli.run._reference import expected_output, kept_routes, wrong_tokens
+from moempi.cli.run._problem import check_size
 from moempi.comm._group import Group
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import UINT8, HostArray
@@ -59,14 +60,10 @@ class Layer:
     """Making it and running it are collective."""
 
     def __init__(
-        self, problem: Problem, placement: Placement, group: Group, arrays: Arrays
+        self, problem: Problem, model: Model, placement: Placement, group: Group, arrays: Arrays
     ) -> None:
-        self._problem, self._placement, self._group, self._arrays = (
-            problem,
-            placement,
-            group,
-            arrays,
-        )
+        self._problem, self._model, self._placement = problem, model, placement
+        self._group, self._arrays = group, arrays
         self._span = span = problem.span(group.rank)
         self._mine = mine = slice(span.start, span.stop)
         routing = problem.routing
@@ -78,12 +75,12 @@ class Layer:
             rank_invariant=problem.rank_invariant,
         )
         with together(group):
-            problem.check_size(placement, on_host=arrays.name == "cpu")
+            check_size(problem, model, placement, on_host=arrays.name == "cpu")
         with together(group):
-            self.x = problem.model.tokens(span)
+            self.x = model.tokens(span)
             inputs = self.x, routing.topk_idx[mine], routing.topk_weights[mine]
             self._inputs = [arrays.put(it) for it in inputs]
-            self._experts = Experts(problem.model, arrays, self._ep.local_experts)
+            self._experts = Experts(model, arrays, self._ep.local_experts)
         self._fixed, self.padded = None, False
         """Whether every rank sends every other a message for its most tokens."""
         if problem.fixed:
@@ -128,7 +125,11 @@ class Layer:
         kept, ranks = kept[mine], placement.owner[problem.physical(placement, kept)[mine]]
         summed_on = np.zeros_like(ranks) if problem.rank_invariant else ranks
         weights = problem.routing.topk_weights[mine]
-        return kept, ranks, expected_output(problem.model, self.x, kept, weights, summed_on)
+
+        def expert(index: int, rows: HostArray) -> HostArray:
+            return np.asarray(self._model.apply(np, self._model.weights(index), rows))
+
+        return kept, ranks, expected_output(expert, self.x, kept, weights, summed_on)
 
     def _step(self) -> tuple[Array, Array, int, list[float]]:
         """Ranks meet between phases, so that none is charged for a wait in the one before."""

@@ -1,12 +1,10 @@
 """A picture of the load by expert and by rank."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from moempi.cli._job import CommandError
-from moempi.cli.run._problem import Problem
+from moempi.cli._problem import Problem
 from moempi.cli.run._report import peak
 from moempi.parallel._placement import Placement
 
@@ -65,10 +63,3 @@ def _bars(
         named = np.flatnonzero(heights)
         ends = bottoms[named], (bottoms + heights)[named]
         axes.vlines(places[named], *ends, color=colour, linewidth=1, label=label)
-
-
-def save_plot(path: Path, problem: Problem, placement: Placement) -> None:
-    try:
-        draw(problem, placement).savefig(path, dpi=120)
-    except (OSError, RuntimeError) as error:
-        raise CommandError(f"cannot write {path}: {error}") from error

@@ -5,14 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from moempi.cli._resources import size_text
-from moempi.cli._text import counted, runs, table
+from moempi.cli._problem import Problem
+from moempi.cli._text import (
+    Columns,
+    Row,
+    counted,
+    decimal,
+    duration,
+    headed_table,
+    runs,
+    size_text,
+    table,
+    whole,
+)
 from moempi.cli.run._layer import PHASES, Outcome
-from moempi.cli.run._problem import Problem
+from moempi.cli.run._model import Model
 from moempi.devices._dtypes import HostArray
 from moempi.parallel._placement import Placement
 
 _LONGEST_LIST = 32
+_COLUMNS: Columns = {
+    "Rank": ("rank", str),
+    "Experts": ("experts", str),
+    "Tokens": ("tokens", whole),
+    "Rows before": ("before", whole),
+    "Expert rows": ("rows", whole),
+    "Over mean": ("over_mean", decimal),
+    "Dropped": ("dropped", whole),
+    "Tokens sent": ("tokens_sent", whole),
+}
 
 
 def peak(load: HostArray) -> float:
@@ -21,10 +42,10 @@ def peak(load: HostArray) -> float:
 
 
 def summarise(
-    problem: Problem, placement: Placement, outcomes: Sequence[Outcome], padded: bool
+    problem: Problem, model: Model, placement: Placement, outcomes: Sequence[Outcome], padded: bool
 ) -> dict[str, Any]:
     """The results, in a form that JSON carries."""
-    routing, model = problem.routing, problem.model
+    routing = problem.routing
     row_bytes = model.width * model.dtype.itemsize
     tokens_sent = sum(it.tokens_sent for it in outcomes)
     slots_sent = sum(it.slots_sent for it in outcomes)
@@ -72,38 +93,19 @@ def render(
         ("Device", summary["device_description"]),
         ("Transport", summary["transport"] + ", with fixed shapes" * problem.fixed),
     ]
-    ranks = [
-        (
-            "Rank",
-            "Experts",
-            "Tokens",
-            *["Rows before"] * balanced,
-            "Expert rows",
-            "Over mean",
-            "Dropped",
-            "Tokens sent",
-        )
-    ]
+    ranks: list[Row] = []
     for rank, it in enumerate(outcomes):
         experts = placement.expert[placement.owner == rank].tolist()
         listed = runs(experts) or "none"
-        ranks.append(
-            (
-                str(rank),
-                listed if len(listed) <= _LONGEST_LIST else counted(len(experts), "expert"),
-                f"{len(problem.span(rank)):,}",
-                *[f"{before[rank]:,}"] * balanced,
-                f"{it.rows:,}",
-                f"{it.rows / rows.mean():.2f}" if rows.any() else "-",
-                f"{it.dropped:,}",
-                f"{it.tokens_sent:,}",
-            )
-        )
+        row = {"rank": rank, "tokens": len(problem.span(rank)), **it._asdict()}
+        row["experts"] = listed if len(listed) <= _LONGEST_LIST else counted(len(experts), "expert")
+        row["before"] = before[rank] if balanced else None
+        ranks.append(row | {"over_mean": it.rows / rows.mean() if rows.any() else None})
 
     load = f"busiest rank {peak(rows):.2f} times the mean"
     if balanced:
         load += f" ({peak(before):.2f} before balancing)"
-    times = ", ".join(f"{phase} {1e3 * it:,.2f} ms" for phase, it in summary["seconds"].items())
+    times = ", ".join(f"{phase} {duration(it)}" for phase, it in summary["seconds"].items())
     steps = counted(len(outcomes[0].seconds), "step")
     check = f"passed: every bit equals the one-process reference (checksum {summary['checksum']})"
     results = [
@@ -114,7 +116,7 @@ def render(
         ("Check", check if summary["passed"] else "FAILED"),
     ]
     return "\n\n".join(
-        [table(setting, "<<"), table(ranks, "><>>>>>" + ">" * balanced), table(results, "<<")]
+        [table(setting, "<<"), headed_table(ranks, _COLUMNS, ["Experts"]), table(results, "<<")]
     )
 
 

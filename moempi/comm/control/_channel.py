@@ -8,7 +8,8 @@ import contextlib
 import ctypes
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from moempi.comm.control._abort import bound_exit
 from moempi.comm.control._diagnosis import Report, name_ranks
 from moempi.comm.control._lifecycle import Lifecycle, Phase
 from moempi.comm.control._timeouts import Pace, poll
+from moempi.devices._compiling import LONGEST_COMPILE
 from moempi.devices._dtypes import INT64, UINT8, HostArray
 
 DATA_TAG, CONTROL_TAG, TEXT_TAG = range(3)
@@ -25,6 +27,7 @@ ROLL_CALL_SECONDS = 5.0
 """How long ranks get to answer, if the timeout is no shorter."""
 
 _TEXT_BYTES = 1 << 14
+_EXCUSE_SECONDS = 1.0
 _EAGER_POLLS = range(40)
 """Some microseconds' worth, before the first yield."""
 
@@ -100,6 +103,10 @@ class Channel:
         self.rounds = 0
         """The waits for all ranks that this one has entered, which a roll call compares."""
         self.on_abandon: Callable[[], None] = lambda: None
+        self.excuses_sent = self.excuses_heard = 0
+        """Messages that a rank has begun or finished compiling: to each peer, and from all."""
+        self._compiling: dict[int, float] = {}
+        """By rank, until when it may be taken to be."""
         self._reached: dict[int, int] = {}
         self._notices: dict[int, _Notice] = {}
         self._posted: list[MPI.Request] = []
@@ -198,7 +205,7 @@ class Channel:
 
         for peer in self.peers:
             self.tell(peer, "roll call", self.rounds)
-        if not poll(answered, min(self.timeout, ROLL_CALL_SECONDS), Pace.IDLE):
+        if not poll(answered, min(self.timeout, ROLL_CALL_SECONDS), Pace.IDLE, self._excused):
             absent = [peer for peer in self.peers if self._reached.get(peer, 0) < self.rounds]
             raise self.time_out(name_ranks(absent) if absent else "MPI, with every rank present")
 
@@ -215,7 +222,11 @@ class Channel:
                 raise RuntimeError(f"{self.life.operation} was given up, since its group was left")
             return False
 
-        return poll(step, self.timeout, Pace.BACKGROUND if self.in_background else pace)
+        pace = Pace.BACKGROUND if self.in_background else pace
+        return poll(step, self.timeout, pace, self._excused)
+
+    def _excused(self) -> bool:
+        return bool(self._compiling) and max(self._compiling.values()) > time.monotonic()
 
     # Control messages
 
@@ -224,6 +235,28 @@ class Channel:
             self._posted.clear()
         text = json.dumps([kind, *content]).encode()
         self._posted.append(self.comm.Isend(text, peer, CONTROL_TAG))
+
+    @contextlib.contextmanager
+    def excuse(self) -> Iterator[None]:
+        """Stop the peers' timeouts while this rank compiles. Another thread may be in a call."""
+
+        def say(compiling: bool) -> None:
+            if self.life.usable and not MPI.Is_finalized():
+                text = json.dumps(["compiling", compiling]).encode()
+                sent = [self.comm.Isend(text, peer, CONTROL_TAG) for peer in self.peers]
+                self.excuses_sent += 1
+                if not poll(lambda: MPI.Request.Testall(sent), _EXCUSE_SECONDS, Pace.IDLE):
+                    keep_forever(sent)
+
+        say(True)
+        try:
+            yield
+        finally:
+            say(False)
+
+    def hear_excuses(self, total: int) -> None:
+        """Wait for so many in all. A later communicator could match one that is left over."""
+        self.wait(lambda: self.excuses_heard >= total, lambda: self.peers, Pace.IDLE)
 
     def _listen(self) -> None:
         comm, status = self.comm, self._status
@@ -235,6 +268,11 @@ class Channel:
                     self.offers += [Offer(peer, *half) for half in halves]
                 case ["in a collective", number]:
                     self.ahead[peer] = number
+                case ["compiling", compiling]:
+                    self.excuses_heard += 1
+                    self._compiling[peer] = time.monotonic() + LONGEST_COMPILE
+                    if not compiling:
+                        del self._compiling[peer]
                 case ["roll call", number]:
                     self._reached[peer] = number
                     self.tell(peer, "present", self.rounds)

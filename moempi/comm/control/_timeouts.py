@@ -28,15 +28,20 @@ class Pace(Enum):
     """Sleeps, unless data is moving: the caller's thread needs the core."""
 
 
-def poll(done: Callable[[], object], timeout: float, pace: Pace) -> bool:
-    """Whether ``done()`` came true within ``timeout`` seconds."""
+def poll(
+    done: Callable[[], object], timeout: float, pace: Pace, excused: Callable[[], object] = bool
+) -> bool:
+    """Whether ``done()`` came true within ``timeout`` seconds, not counting ``excused()`` ones."""
     waited, before = 0.0, time.monotonic()
     while True:
         start = time.monotonic()
         if done():
             return True
         now = time.monotonic()
-        waited, before = waited + min(now - before, LONGEST_STEP), now
+        step, before = min(now - before, LONGEST_STEP), now
+        waited += step
+        if excused():
+            timeout += step
         if waited > timeout:
             return False
         if pace is Pace.BACKGROUND and now - start < _BUSY_POLL:

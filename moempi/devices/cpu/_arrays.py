@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from moempi.devices._buffer import Array, Form, Shape
 from moempi.devices._dtypes import FLOAT8, UINT8, DType, HostArray
 from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cpu import _scatter
+from moempi.devices.cpu._float_mode import ieee_mode
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
 
@@ -85,7 +87,7 @@ class CpuArrays(Arrays[HostArray]):
         return source.copy() if source.nbytes < SMALLEST else super().duplicate(source)
 
     def convert(self, source: HostArray, out: HostArray) -> None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), ieee_mode() if out.dtype.kind == "f" else nullcontext():
             out[...] = source
 
     copy = _scatter.copy

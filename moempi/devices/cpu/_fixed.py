@@ -24,6 +24,7 @@ from moempi.devices._fixed import (
 )
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
+from moempi.devices.cpu._float_mode import IEEE, swap_mode
 from moempi.devices.cpu._jit import inline, kernel
 from moempi.devices.cpu._reduce import _NO_WEIGHTS, _lines_up, _sum_rows, _valid_rows
 from moempi.devices.cpu._simd import copy_bytes, finish_streaming
@@ -142,7 +143,7 @@ def _map(
     # Until all ranks' totals are known, an own slot's entry holds its expert or its rank, and its
     # token's place among those that this rank has served.
     own_places, served_before = np.empty((len(ids), topk), np.int64), np.empty(size, np.int64)
-    count = 0
+    count, mode = 0, swap_mode(IEEE)  # The weights become float64.
     for source in range(size):
         posted_weights, posted = _read(routing, source, max_tokens * topk, weights)
         num_tokens = max(0, min(routing[source, 1], max_tokens))
@@ -181,6 +182,7 @@ def _map(
                 places[count] = place
                 count += 1
 
+    swap_mode(mode)
     each, total = columns if by_slot else 1, 0
     for peer in range(size):
         served_before[peer] = total if shared else (peer + size * (peer != rank)) * max_tokens
@@ -231,6 +233,7 @@ def _sum(
     stream: bool,
 ) -> None:
     """Row ``first_row + i`` of ``out`` is the sum over the i-th run of ``columns`` entries."""
+    mode = swap_mode(IEEE)
     weights = maps[: 2 * entries].view(np.float64)[first_entry:]
     at = 2 * entries + first_entry
     rows = maps[at : at + stop * columns].reshape((stop, columns))
@@ -243,6 +246,7 @@ def _sum(
             factors[j] = weights[i * columns + j]
         _sum_rows(source, found, count, factors, ahead, count_ahead, out, first_row + i, stream)
     finish_streaming()
+    swap_mode(mode)
 
 
 class CpuFixedKernels(FixedKernels[HostArray]):

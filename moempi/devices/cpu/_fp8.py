@@ -12,6 +12,7 @@ from moempi.devices._dtypes import FLOAT8, INT32, UINT8, DType, HostArray
 from moempi.devices._fp8_format import BLOCK, SPAN, scale_layout
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter, _simd_math  # noqa: F401  (It defines the operators.)
+from moempi.devices.cpu._float_mode import IEEE, swap_mode
 from moempi.devices.cpu._jit import as_lanes, inline, kernel
 from moempi.devices.cpu._reduce import _lines_up
 from moempi.devices.cpu._simd import LANES, finish_streaming, load, prefetch, store
@@ -66,6 +67,7 @@ def _encode(x: HostArray, row: int, block: int, count: int, bits: int, q: HostAr
 def _quantize(
     start: int, stop: int, x: HostArray, q: HostArray, scale: HostArray, ue8m0: bool
 ) -> None:
+    mode = swap_mode(IEEE)
     width = x.shape[1]
     spans = -(-width // SPAN)
     bits, short = np.empty(SPAN // BLOCK, np.int32), np.zeros((1, BLOCK), x.dtype)
@@ -90,6 +92,7 @@ def _quantize(
                     scale[row, span // BLOCK + i] = bits[i]
             if ue8m0:
                 scale[row, span // SPAN] = word
+    swap_mode(mode)
 
 
 def quantize_fp8(
@@ -128,6 +131,7 @@ def _decode(
 def _dequantize(
     start: int, stop: int, q: HostArray, scale: HostArray, ue8m0: bool, out: HostArray, stream: bool
 ) -> None:
+    mode = swap_mode(IEEE)
     width = q.shape[1]
     spans = -(-width // SPAN)
     stream = stream and _lines_up(out)
@@ -140,6 +144,7 @@ def _dequantize(
             else:
                 _decode(q, row, block, width - block, factor, out, stream)
     finish_streaming()
+    swap_mode(mode)
 
 
 def dequantize_fp8(

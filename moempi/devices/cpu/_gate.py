@@ -12,6 +12,7 @@ import numpy as np
 
 from moempi.devices._dtypes import FLOAT32, FLOAT64, INT32, HostArray, wide_float
 from moempi.devices._kernels import GateOptions, Kernels
+from moempi.devices.cpu._float_mode import IEEE, swap_mode
 from moempi.devices.cpu._jit import as_lanes, inline, kernel
 from moempi.devices.cpu._simd import LANES, LINE, load, prefetch, store, zeros
 from moempi.devices.cpu._simd_math import any_lane, exp, interleave, where
@@ -52,7 +53,7 @@ def _accumulate(sums: HostArray, index: int, term: Any) -> None:
 
 @inline
 def _fold(sums: HostArray) -> Any:
-    """Add up the 32 accumulators by the contract's tree."""
+    """Add up the 32 accumulators as a fixed pairwise tree, like ``fold``."""
     step = LANES // 2
     while step:
         for row in range(step):
@@ -197,6 +198,7 @@ def _gate(
     scaling: float,
 ) -> None:
     """Gate tiles ``start`` to ``stop``. ``bias`` and ``scores`` are empty if there are none."""
+    mode = swap_mode(IEEE)
     num_experts, group_size = logits.shape[1], logits.shape[1] // num_groups
     tile = _new_tile(num_experts, weights)
     keys = _new_tile(num_experts, weights) if len(bias) else tile
@@ -247,6 +249,7 @@ def _gate(
             _put(chosen, slot, _get(chosen, slot) / where(divisor > 0, divisor, 1) * scaling)
             for token in range(count):
                 weights[first + token, slot] = chosen[slot, token]
+    swap_mode(mode)
 
 
 def topk_gate(

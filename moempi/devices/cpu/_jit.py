@@ -3,6 +3,7 @@
 Numba is slow to import, so declaring a kernel does not need it.
 """
 
+import contextlib
 import functools
 import inspect
 import types
@@ -13,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
+from moempi.devices._compiling import announce, compiling
 from moempi.devices._dtypes import BFLOAT16, FLOAT16, HostArray
 
 P = ParamSpec("P")
@@ -83,7 +85,19 @@ def inline(function: Callable[P, T]) -> Callable[P, T]:
 
     # Python never calls it, and the wrappers for that take long to compile.
     options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}
-    return cast(Callable[P, T], numba.njit(**options)(function))
+    helper = numba.njit(**options)(function)
+    # Numba would compile it again for each constant that it is called with.
+    template = helper.get_call_template
+    helper.get_call_template = lambda args, kws: template(tuple(map(_plain_type, args)), kws)
+    return cast(Callable[P, T], helper)
+
+
+def _plain_type(kind: Any) -> Any:
+    from numba import types
+
+    if isinstance(kind, types.BaseAnonymousTuple):
+        return types.BaseTuple.from_types(list(map(_plain_type, kind)))
+    return types.unliteral(kind)
 
 
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
@@ -94,12 +108,44 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callab
     # variant makes all racing writers write the same thing.
     private = types.FunctionType(function.__code__, function.__globals__, function.__name__)
     private.__qualname__ += f"_{zlib.crc32(repr(signature).encode(), _build_stamp()):08x}"
-    options = {"nogil": True, **_OPTIONS}
-    try:
-        compiled = numba.njit([signature], cache=True, **options)(private)
-    except Exception:  # No writable cache, or a damaged one. A compile error just recurs below.
-        compiled = numba.njit([signature], **options)(private)
-    return cast(Callable[..., Any], compiled)
+    name = f"{function.__module__.rpartition('._')[2]}.{function.__name__.lstrip('_')}"
+
+    def build(cache: bool, before_compiling: Callable[[], None]) -> Callable[..., Any]:
+        with _on_compile(private, before_compiling):
+            compiled = numba.njit([signature], cache=cache, nogil=True, **_OPTIONS)(private)
+        return cast(Callable[..., Any], compiled)
+
+    def give_up() -> None:
+        raise _NotCachedError
+
+    # No writable cache, or a damaged one, raises too. A compile error just recurs at the end.
+    with contextlib.suppress(Exception):
+        with contextlib.suppress(_NotCachedError):
+            return build(True, give_up)
+        entry = numba.config.CACHE_DIR, inspect.getfile(function), private.__qualname__
+        with compiling(repr(entry)):
+            return build(True, lambda: announce(name))
+    with compiling(None):
+        return build(False, lambda: announce(name))
+
+
+class _NotCachedError(Exception):
+    pass
+
+
+def _on_compile(function: object, action: Callable[[], None]) -> Any:
+    """A context in which Numba calls ``action`` if it has to compile the function, not load it."""
+    from numba.core import event
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, happening: Any) -> None:
+            if happening.data["dispatcher"].py_func is function:
+                action()
+
+        def on_end(self, happening: Any) -> None:
+            pass
+
+    return event.install_listener("numba:compile", Listener())
 
 
 @functools.cache

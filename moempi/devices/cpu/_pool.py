@@ -16,6 +16,7 @@ import numpy as np
 
 from moempi.devices._buffer import Shape
 from moempi.devices._dtypes import DType, HostArray
+from moempi.devices.cpu._memory_limit import memory_limit
 from moempi.devices.cpu._threads import ranks_on_node
 
 SMALLEST = 1 << 19
@@ -110,9 +111,8 @@ class Pool:
 
 
 def _default_limit() -> int:
-    """This rank's share of a quarter of the node's memory, and at most 4 GiB."""
-    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    return min(4 << 30, memory // 4 // ranks_on_node())
+    """This rank's share of a quarter of the job's memory on the node, and at most 4 GiB."""
+    return min(4 << 30, memory_limit() // 4 // ranks_on_node())
 
 
 POOL = Pool(_default_limit())

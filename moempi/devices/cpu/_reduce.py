@@ -7,6 +7,7 @@ import numpy as np
 from moempi.devices._dtypes import SUMMABLE, HostArray, wide_float
 from moempi.devices._kernels import Kernels
 from moempi.devices.cpu import _scatter
+from moempi.devices.cpu._float_mode import IEEE, swap_mode
 from moempi.devices.cpu._jit import as_lanes, inline, kernel
 from moempi.devices.cpu._simd import (
     LANES,
@@ -123,6 +124,7 @@ def _reduce(
     out: HostArray,
     stream: bool,
 ) -> None:
+    mode = swap_mode(IEEE)
     stream = stream and _lines_up(out)
     found, ahead = np.empty(rows.shape[1], np.intp), np.empty(rows.shape[1], np.intp)
     factors = np.ones(rows.shape[1], weights.dtype)
@@ -132,6 +134,7 @@ def _reduce(
         _look_up(weights, found, count, factors)
         _sum_rows(source, found, count, factors, ahead, count_ahead, out, token, stream)
     finish_streaming()
+    swap_mode(mode)
 
 
 def sum_tokens(
@@ -164,11 +167,14 @@ def _reduce_twice(
     rows: HostArray,
     weights: HostArray,
     partials: HostArray,
+    to_read: HostArray,
     first: int,
     index: HostArray,
     out: HostArray,
     stream: bool,
 ) -> None:
+    """``to_read`` is ``partials`` typed as read-only, so one ``_sum_rows`` serves both sums."""
+    mode = swap_mode(IEEE)
     stream = stream and _lines_up(out)
     found, ahead = np.empty(rows.shape[1], np.intp), np.empty(rows.shape[1], np.intp)
     parts, parts_ahead = np.empty(index.shape[1], np.intp), np.empty(index.shape[1], np.intp)
@@ -191,8 +197,9 @@ def _reduce_twice(
         for j in range(_valid_rows(index, min(token + 1, stop - 1), len(partials), parts_ahead)):
             parts_ahead[count_ahead] = parts_ahead[j]
             count_ahead += not 0 <= parts_ahead[j] - first < len(rows)
-        _sum_rows(partials, parts, num_parts, ones, parts_ahead, count_ahead, out, token, stream)
+        _sum_rows(to_read, parts, num_parts, ones, parts_ahead, count_ahead, out, token, stream)
     finish_streaming()
+    swap_mode(mode)
 
 
 def reduce_twice(
@@ -212,7 +219,7 @@ def reduce_twice(
         as_lanes(source),
         rows,
         _NO_WEIGHTS[source.dtype] if weights is None else weights,
-        as_lanes(partials),
+        *[as_lanes(partials)] * 2,
         span.start,
         index,
         as_lanes(out),
@@ -233,6 +240,7 @@ def _gradient(
     dots: HostArray,
     stream: bool,
 ) -> None:
+    mode = swap_mode(IEEE)
     width = out.shape[1]
     body = width - width % LANES
     stream = stream and _lines_up(out)
@@ -260,6 +268,7 @@ def _gradient(
                 store(out, row, body, width - body, multiply(gradient, weight), stream)
             dots[row] = fold(total)
     finish_streaming()
+    swap_mode(mode)
 
 
 def scatter_gradient(

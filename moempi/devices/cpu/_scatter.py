@@ -63,9 +63,9 @@ def scatter_tokens(
     """A row is copied once the next is known."""
     row = token = -1
     for i in range(start, stop):
-        next_token = int(index[i]) if len(index) else i
+        next_token = int(np.int64(index[i])) if len(index) else i
         for k in range(rows.shape[1] if 0 <= next_token < len(source) else 0):
-            next_row = int(rows[i, k])
+            next_row = int(np.int64(rows[i, k]))
             if 0 <= next_row < len(out):
                 if row >= 0:
                     copy_row(out, (row, next_row), source, (token, next_token), stream)

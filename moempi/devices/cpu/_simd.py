@@ -211,7 +211,7 @@ def multiply(typing: Any, first: Any, second: Any) -> tuple[Any, Any]:
 
 @_operation
 def fold(typing: Any, value: Any) -> tuple[Any, Any]:
-    """Sum the lanes by the contract's tree: ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1."""
+    """Sum the lanes as a fixed tree: ``a[j] += a[j + n]`` for n = 16, 8, 4, 2, 1."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]

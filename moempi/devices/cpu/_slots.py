@@ -9,6 +9,7 @@ from numpy import uintp
 
 from moempi.devices._dtypes import INT32, INT64, HostArray, signed
 from moempi.devices._kernels import NO_FAULT, Kernels, Ranking, Segments
+from moempi.devices.cpu._float_mode import IEEE, ieee_mode, swap_mode
 from moempi.devices.cpu._jit import kernel
 from moempi.devices.cpu._pool import POOL, SMALLEST
 
@@ -201,10 +202,12 @@ def grant_capacity(
 
 @kernel(writes=("out",))
 def _drop_second(ids: HostArray, values: HostArray, prob: HostArray, out: HostArray) -> None:
+    mode = swap_mode(IEEE)
     for token in range(len(ids)):
         second = values[token, 1]
         out[token, 0] = ids[token, 0]
         out[token, 1] = -1 if second + second < prob[token] else ids[token, 1]
+    swap_mode(mode)
 
 
 def drop_second(
@@ -224,7 +227,8 @@ def mark_lightest(
     for segment in np.flatnonzero(segments.lengths > capacity):
         start = max(int(segments.starts[segment]), 0)
         rows = slice(start, start + int(segments.lengths[segment]))
-        _mark(np.fmax(weights[rows], -np.inf), capacity, out[rows])
+        with ieee_mode():
+            _mark(np.fmax(weights[rows], -np.inf), capacity, out[rows])
     return out
 
 

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from moempi.devices._compiling import announce, compiling
 from moempi.devices.cuda._runtime import COMPILE_OPTIONS
 
 
@@ -67,25 +68,38 @@ def cached_kernel(source: str, name: str, target: str) -> Binary:
     from cupy.cuda import nvrtc
 
     if os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":
-        return compile_kernel(source, name, target)
+        with compiling(None):
+            announce(name)
+            return compile_kernel(source, name, target)
     key = repr((source, name, target, COMPILE_OPTIONS, nvrtc.getVersion())).encode()
     folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
     path = Path(folder, f"moempi-{_digest(key).decode()}.bin")
+    if binary := _read(path):
+        return binary
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with compiling(str(path) if os.access(path.parent, os.W_OK) else None):
+        if not (binary := _read(path)):
+            announce(name)
+            _write(path, binary := compile_kernel(source, name, target))
+    return binary
+
+
+def _read(path: Path) -> Binary | None:
     with contextlib.suppress(OSError):
         checksum, _, entry = path.read_bytes().partition(b"\n")
         if checksum == _digest(entry):
             symbol, _, image = entry.partition(b"\n")
             return Binary(symbol.decode(), image)
+    return None
 
-    binary = compile_kernel(source, name, target)
+
+def _write(path: Path, binary: Binary) -> None:
     entry = binary.symbol.encode() + b"\n" + binary.image
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as private:
-            draft = Path(private, path.name)
-            draft.write_bytes(_digest(entry) + b"\n" + entry)
-            draft.replace(path)
-    return binary
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as private:
+        draft = Path(private, path.name)
+        draft.write_bytes(_digest(entry) + b"\n" + entry)
+        draft.replace(path)
 
 
 def _digest(data: bytes) -> bytes:

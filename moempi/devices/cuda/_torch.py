@@ -21,10 +21,10 @@ class TorchRuntime(CupyRuntime):
         try:
             super().__init__(index)
         except ImportError as error:
-            extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
+            package = f"cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x"
             raise RuntimeError(
                 "CUDA tensors need CuPy, which launches the kernels and could not be imported; "
-                f"run pip install 'moempi[{extra}]'"
+                f"run pip install {package}"
             ) from error
         self._gpu = torch.device("cuda", index)
 

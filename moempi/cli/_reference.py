@@ -1,9 +1,10 @@
 """What the layer should give, in plain NumPy, with no communication and none of its kernels."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from moempi.cli._routing import Routing
-from moempi.cli.run._model import Model
 from moempi.devices._dtypes import HostArray, wide_float
 
 
@@ -20,9 +21,18 @@ def kept_routes(routing: Routing, capacity: int | None, drop: str) -> HostArray:
 
 
 def expected_output(
-    model: Model, x: HostArray, ids: HostArray, weights: HostArray, ranks: HostArray
+    experts: Callable[[int, HostArray], HostArray],
+    x: HostArray,
+    ids: HostArray,
+    weights: HostArray,
+    ranks: HostArray,
+    *,
+    early: bool = False,
 ) -> HostArray:
-    """The ``[T, H]`` output. Each of the ``ranks`` sums its slots and rounds; then sums add up."""
+    """The ``[T, H]`` output. Each of the ``ranks`` sums its slots and rounds; then sums add up.
+
+    With ``early``, each term is rounded too, as some other libraries do.
+    """
     wide = wide_float(x.dtype)
     total = np.zeros(x.shape, wide)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -31,9 +41,9 @@ def expected_output(
             served = np.where(ranks == rank, ids, -1)
             for expert in np.unique(served[served >= 0]).tolist():
                 tokens, slots = np.nonzero(served == expert)
-                rows = model.apply(np, model.weights(expert), x[tokens]).astype(wide)
+                rows = experts(expert, x[tokens]).astype(wide)
                 rows *= weights[tokens, slots, None]
-                partial[tokens] += rows
+                partial[tokens] += rows.astype(x.dtype).astype(wide) if early else rows
             total += partial.astype(x.dtype).astype(wide)
         return total.astype(x.dtype)
 

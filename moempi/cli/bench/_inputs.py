@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from moempi.cli._routing import load_routing
+from moempi.cli._problem import Problem
+from moempi.cli._reference import expected_output
+from moempi.cli._routing import Routing, load_routing
 from moempi.cli.bench._rig import Rig, WrongResultError
 from moempi.cli.bench._workload import Workload
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray, wide_float
 
-_CHUNK = 1 << 17
+_CHUNK = 1 << 19
 """References are made this many values at a time, so that they need next to no memory."""
 
 
@@ -33,8 +35,8 @@ def make_routing(workload: Workload, rank: int) -> tuple[HostArray, HostArray]:
     return ids.astype(np.int32, order="C"), weights.astype(np.float32, order="C")
 
 
-class Problem:
-    """This rank's inputs on its device, and everyone's on the host. Making it is collective.
+class Inputs:
+    """A workload's problem, with this rank's part on its device. Making it is collective.
 
     Token g of the job is the window of one random sequence that starts at g. So all tokens differ,
     and every rank knows them all without holding them.
@@ -51,8 +53,9 @@ class Problem:
         self.x = rig.arrays.put(self.host_x.copy())
         self.ids, self.weights = rig.arrays.put(self.host_ids), rig.arrays.put(self.host_weights)
 
-        sizes = [len(part) for part in np.array_split(range(workload.experts), rig.size)]
-        self.owner = np.repeat(np.arange(rig.size), sizes)
+        routing = Routing(self.all_ids, self.all_weights, workload.experts, str(workload))
+        self.problem = Problem(routing, rig.size)
+        self.owner = self.problem.blocks.owner
         """Each expert's rank, in the default placement."""
         self.own_slots = np.argsort(self.host_ids, axis=None, kind="stable")
         """The flat slot behind each row of a permute of this rank's tokens."""
@@ -97,12 +100,12 @@ class Problem:
 
         ``by_rank`` rounds each rank's part of a sum, and ``early`` also each of its terms.
         """
-        order = np.argsort(self.host_ids, axis=1)
-        owners = self.owner[np.take_along_axis(self.host_ids, order, 1)] * by_rank
-        weights = np.take_along_axis(weights, order, 1)
+        x, ids, ranks = self.host_x, self.host_ids, self.owner[self.host_ids] * by_rank
 
         def sums(at: slice) -> HostArray:
-            return _sum_copies(self.host_x[at], weights[at], owners[at], early)
+            return expected_output(
+                lambda _, it: it, x[at], ids[at], weights[at], ranks[at], early=early
+            )
 
         self.expect_each(what, got, self.host_x.shape, sums, tolerance)
 
@@ -144,16 +147,3 @@ class Problem:
 
     def _get(self, array: Array) -> HostArray:
         return array if isinstance(array, np.ndarray) else self.rig.arrays.get(array)
-
-
-def _sum_copies(x: HostArray, weights: HostArray, owners: HostArray, early: bool) -> HostArray:
-    """Add up a token's run of slots on one rank and round that, then add up the runs."""
-    wide = x.astype(wide_float(x.dtype))
-    total, run = np.zeros_like(wide), np.zeros_like(wide)
-    last_of_run = np.diff(owners, append=-1) != 0
-    for weight, ends in zip(weights.T, last_of_run.T, strict=True):
-        term = weight[:, None] * wide
-        run += term.astype(x.dtype).astype(wide.dtype) if early else term
-        total[ends] += run[ends].astype(x.dtype).astype(wide.dtype)
-        run[ends] = 0
-    return total.astype(x.dtype)

@@ -1,0 +1,61 @@
+"""The manual: its links, its site and its examples."""
+
+import importlib.util
+import re
+import sys
+
+import pytest
+
+from tests.backends import missing
+from tests.jobs import ROOT, describe, run_command, run_job
+from tests.manual.examples import examples
+
+
+def need(*modules):
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            missing(f"{module} is not installed")
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+                ]
+
+
+@pytest.mark.job
+def test_the_site_builds_with_no_warning_and_every_public_name(tmp_path):
+    need("mkdocs", "torch")
+    import moempi.torch
+
+    result = run_command([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path])
+    assert result.returncode == 0, describe(result)
+    shown = set(re.findall(r'<h3 id="(moempi[\w.]+)"', (tmp_path / "api.html").read_text()))
+    public = {f"{it.__name__}.{name}" for it in (moempi, moempi.torch) for name in it.__all__}
+    assert shown ^ public == {"moempi.__version__", "moempi.transformers.register"}
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("kind", ["arrays", "torch"])
+def test_the_examples_run(kind, tmp_path):
+    if kind == "torch":
+        need("torch", "transformers")
+        from tests.transformers.models import build, small_config
+
+        build(small_config("granitemoe")).save_pretrained(tmp_path / "granite")
+    result = run_job(ROOT / "tests/manual/examples.py", 2, kind, tmp_path, timeout=600)
+    assert result.returncode == 0, describe(result)
+    wanted = [(page, str(number)) for page, number, _ in examples(kind)]
+    assert sorted(re.findall(r"ran (\S+) (\d+);", result.stdout)) == sorted(wanted * 2)
+
+
+def test_one_example_needs_a_gpu_and_only_compiles():
+    ((page, _, code),) = examples("gpu")
+    assert "replay" in compile(code, page, "exec").co_names
