@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,10 +13,12 @@ import numpy as np
 
 import moempi
 from moempi.cli._arrays import choose_arrays
+from moempi.cli._caches import unwritable_caches
 from moempi.cli._job import CommandError, open_group, share, together
 from moempi.cli._options import DTYPES, add_device, add_json, names, positive
 from moempi.comm._group import Group, state_of
 from moempi.comm._library import load_mpi
+from moempi.devices._compiling import compiling
 from moempi.devices._dtypes import INT32, INT64, DType, wide_float
 from moempi.devices._lookup import host_device
 from moempi.devices.cpu._threads import thread_count
@@ -43,6 +46,7 @@ def execute(args: argparse.Namespace) -> int:
             capability = int(arrays.xp.cuda.Device().compute_capability)
         summary: dict[str, Any] = {"dtypes": [] if args.device == "gpu" else args.dtype}
         with together(group):
+            _check_caches(host=bool(summary["dtypes"]), gpu=bool(capability))
             dtypes = list(map(np.dtype, summary["dtypes"]))
             kinds = itertools.product((_layer, _operators), dtypes)
             tasks: list[Callable[[], None]] = [partial(_exercise, *it) for it in kinds]
@@ -53,6 +57,14 @@ def execute(args: argparse.Namespace) -> int:
         if group.rank == 0:
             print(json.dumps(summary) if args.json else _as_text(summary), flush=True)
     return 0
+
+
+def _check_caches(host: bool, gpu: bool) -> None:
+    if gpu and os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":
+        raise CommandError("CUPY_CACHE_IN_MEMORY=1 keeps no kernel for a later job; unset it")
+    for variable, folder in unwritable_caches(gpu).items():
+        if host or variable != "NUMBA_CACHE_DIR":
+            raise CommandError(f"cannot write to the kernel cache {folder}; set {variable}")
 
 
 def compile_round_trip(dtype: DType, group: Group) -> None:
@@ -126,8 +138,10 @@ def _compile_cuda(capability: int, group: Group) -> dict[str, Any]:
     from moempi.devices.cuda import _ahead
 
     variants = _ahead.all_variants()
+    ours = _own_part(variants, group)
     try:
-        target, errors = _ahead.compile_all(_own_part(variants, group), capability, thread_count())
+        with compiling(None):
+            target, errors = _ahead.compile_all(ours, capability, thread_count())
     except (ImportError, RuntimeError) as error:
         raise CommandError(f"cannot compile for a GPU: {error}") from error
     if errors:

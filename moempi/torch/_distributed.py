@@ -196,6 +196,7 @@ def _destroy_process_group(pid: int) -> None:
     if dist.is_initialized() and os.getpid() == pid:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # NCCL would wait for ever for the end of a graph that holds one of its calls.
+            gc.unfreeze()
             for it in gc.get_objects():
                 if issubclass(type(it), torch.cuda.CUDAGraph):
                     it.reset()

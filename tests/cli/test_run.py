@@ -215,7 +215,7 @@ def test_one_rank_without_a_gpu(run, refusal, monkeypatch):
     [
         (("--experts", 8), "names expert 31; pass 32 or more"),
         (("--tokens", 2**30), "the limit is 2,147,483,647"),
-        (("--experts", 2**20, "--width", 2**15, "--hidden", 2**15), "of memory, but there is"),
+        (("--experts", 2**12, "--width", 2**15, "--hidden", 2**15), "of memory, but there is"),
         (("--alignment", 2**31 - 1, "--width", 2**15), "of memory, but there is"),
         (("--fixed", "--capacity-factor", 1), "--fixed has no capacity"),
         (("--plot", "load.txt"), "ends in .png"),

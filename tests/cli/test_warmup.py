@@ -48,6 +48,20 @@ def test_after_warming_up_alone_a_job_compiles_nothing(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("NUMBA_CACHE_DIR", "/dev/null/cache", ["--device=cpu"]),
+        ("CUPY_CACHE_DIR", "/dev/null/cache", ["--device=gpu", "--capability=90"]),
+        ("CUPY_CACHE_IN_MEMORY", "1", ["--device=gpu", "--capability=90"]),
+    ],
+)
+def test_warming_up_with_no_cache_is_refused(refusal, monkeypatch, variable, value, words):
+    monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
+    monkeypatch.setenv(variable, value)
+    assert variable in refusal("warmup", *words)
+
+
 ONE_GOOD_KERNEL = """
 import sys
 from moempi.cli._main import main

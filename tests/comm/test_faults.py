@@ -89,7 +89,7 @@ def check(result, lines, *, succeeds):
     assert (result.returncode == 0) == succeeds, describe(result)
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", [pytest.param("shm", marks=pytest.mark.long), "mpi"])
 def test_a_timeout_names_the_missing_ranks_and_ends_the_group(transport):
     result = job(
         f"""
@@ -128,7 +128,7 @@ def test_a_slow_rank_is_no_error_and_a_late_one_is_told():
     check(result, {0: early, 1: late}, succeeds=True)
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("mpi", marks=pytest.mark.long)])
 @pytest.mark.parametrize("ending", ["timeout", "interrupt"])
 def test_a_rank_that_is_late_for_any_round_raises_too(ending, transport):
     result = job(

@@ -31,8 +31,9 @@ def test_a_round_trip_on_one_node_needs_no_mpi_request(backend, group):
     assert len(made) == (0 if len(node_ranks()) == SIZE else 3)
 
 
-def test_more_numbers_than_a_header_holds(backend, group):
-    for experts in 100, 300, 3000:
+@pytest.mark.parametrize("most", [400, pytest.param(3000, marks=pytest.mark.long)])
+def test_more_numbers_than_a_header_holds(backend, group, most):
+    for experts in 100, 300, most:
         Model([4] * SIZE, experts=experts * SIZE).join(backend, group).everything()
 
 

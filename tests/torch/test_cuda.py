@@ -109,7 +109,7 @@ def test_says_how_to_install_cupy(monkeypatch):
     monkeypatch.setattr("moempi.devices._torch.gpu_devices", {})
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    with pytest.raises(RuntimeError, match=r"need CuPy.*moempi\[cuda12\]"):
+    with pytest.raises(RuntimeError, match=r"need CuPy.*install cupy-cuda12x"):
         moempi.quantize_fp8(on_gpu(0))
 
 

@@ -4,7 +4,6 @@ import os
 import platform
 import socket
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
@@ -12,9 +11,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from moempi.cli._arrays import Arrays
+from moempi.cli._caches import unwritable_caches
 from moempi.cli._text import version_of
 from moempi.comm import _group
-from moempi.devices import cpu
 from moempi.devices._lookup import device_of
 from moempi.devices.cpu._threads import allowed_cores, thread_count
 from moempi.devices.cuda import _cupy
@@ -87,7 +86,7 @@ def look_around() -> Rank:
         shm_free=None,
         settings={k: v[:100] for k, v in os.environ.items() if k.startswith("MOEMPI_")},
         bad_settings=_bad_settings(),
-        unwritable_caches=_unwritable_caches(gpu=visible > 0),
+        unwritable_caches={k: v[:_LONGEST] for k, v in unwritable_caches(gpu=visible > 0).items()},
         cupy=cupy is not None,
         has_card=any(Path("/dev").glob("nvidia[0-9]*")),
         visible_gpus=visible,
@@ -148,29 +147,3 @@ def _bad_settings() -> list[str]:
         except ValueError as error:
             problems.append(one_line(error))
     return problems
-
-
-def _unwritable_caches(gpu: bool) -> dict[str, str]:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    # Numba takes the first of these that it can write to.
-    usual = {"NUMBA_CACHE_DIR": [f"{cpu.__path__[0]}/__pycache__", f"{user_cache}/numba"]}
-    if gpu and os.environ.get("CUPY_CACHE_IN_MEMORY") != "1":
-        usual["CUPY_CACHE_DIR"] = ["~/.cupy/kernel_cache"]
-    unwritable = {}
-    for variable, folders in usual.items():
-        if os.environ.get(variable):
-            folders = [os.environ[variable]]
-        if not any(map(_writable, folders)):
-            unwritable[variable] = folders[-1][:_LONGEST]
-    return unwritable
-
-
-def _writable(folder: str) -> bool:
-    try:
-        path = Path(os.path.expanduser(folder))
-        path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=path, buffering=0) as file:
-            file.write(b"\0")  # A full quota allows an empty file.
-    except OSError:
-        return False
-    return True
