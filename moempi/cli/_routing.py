@@ -169,6 +169,9 @@ def _only_ids(arrays: Arrays) -> str:
     found = [name for name, it in tables.items() if it.dtype.kind in "iu"] or list(tables)
     if len(found) == 1 or (found == ["arr_0", "arr_1"] and tables["arr_0"].dtype.kind == "f"):
         return found[0]
+    if not found:
+        remedy = f"to route by a router's logits, choose with topk_gate and {_SAVE}"
+        raise CommandError(f"no array's name suits expert ids: {_listing(arrays)}; {remedy}")
     raise _unclear("expert ids", arrays)
 
 

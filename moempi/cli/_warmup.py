@@ -14,7 +14,7 @@ import numpy as np
 import moempi
 from moempi.cli._arrays import choose_arrays
 from moempi.cli._caches import unwritable_caches
-from moempi.cli._job import CommandError, open_group, share, together
+from moempi.cli._job import CommandError, fail, open_group, share, together
 from moempi.cli._options import DTYPES, add_device, add_json, names, positive
 from moempi.comm._group import Group, state_of
 from moempi.comm._library import load_mpi
@@ -42,6 +42,8 @@ def execute(args: argparse.Namespace) -> int:
     start = time.monotonic()
     with open_group("mpi") as group:
         capability = args.capability
+        if capability and args.device == "cpu":
+            fail(group, "--device cpu compiles for no GPU; pass it or --capability")
         if not capability and (arrays := choose_arrays(args.device, group)).name == "gpu":
             capability = int(arrays.xp.cuda.Device().compute_capability)
         summary: dict[str, Any] = {"dtypes": [] if args.device == "gpu" else args.dtype}

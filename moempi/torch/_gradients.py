@@ -16,6 +16,7 @@ from moempi.devices._dtypes import INT64
 from moempi.devices._lookup import device_of
 from moempi.torch._parameters import Parameters
 from moempi.torch._ranks import eager, is_sharded
+from moempi.torch._rebalance import check_no_gradient_was_lost
 from moempi.torch._reduce import Reducer
 from moempi.torch._start import describe_tensors
 
@@ -44,6 +45,7 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
 
     def run(call: Collective) -> None:
         held = Parameters(model, state)
+        check_no_gradient_was_lost([it.experts for it in held.modules])
         dense = {name: it for name, it in held.replicated.items() if it not in held.averaged}
         moving = dense | held.experts if held.has_copies else dense
         missing = any(it.grad is None for it in moving.values())
@@ -52,7 +54,7 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
         signature = {"number_of_parameters_left_to_DDP": len(held.replicated) - len(dense)}
         reducer, holders, anywhere = _agree(call, held, nbytes, signature, missing)
         for module in held.modules:
-            module._averaged = True
+            module._averaged = module._has_trained = True
         if state.size == 1:
             _spread_overflow(reducer, held)
             return

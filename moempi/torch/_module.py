@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -38,6 +39,11 @@ from moempi.torch._wrappers import check_wrappers, left_alone
 _GATE_OPTIONS = tuple(name for name in DEFAULTS if name != "bias")
 _DISPATCH_OPTIONS = ("capacity", "drop", "fp8")
 _OPTIONS = (*_GATE_OPTIONS, "bias", *_DISPATCH_OPTIONS)
+
+_twins: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
+"""The deep copies of each module."""
 
 
 class MoE(nn.Module):
@@ -151,6 +157,7 @@ class MoE(nn.Module):
         self._bias_is_new = False
         self._averaged = False
         """Whether no gradient can have been added since ``average_gradients``."""
+        self._has_trained = False
 
     def _start_replicas(self, operation: str, replicated: list[tuple[str, Tensor]]) -> int:
         """Copy some tensors from rank 0, and return its seed for the experts."""
@@ -315,7 +322,6 @@ class MoE(nn.Module):
         self._load, self._bias_is_new = torch.zeros_like(self._load), True
 
     @eager
-    @torch.no_grad()
     def rebalance(self, optimizer: Optimizers = None, *, spare_slots: int = 0) -> None:
         """Collective: place the experts by this module's load since the last time, and move them.
 
@@ -332,9 +338,25 @@ class MoE(nn.Module):
             function = self._make_expert.function
             return holder_of() if function is None else _make(function, expert, self._seed)
 
-        given = self.ep, self.experts, set[Tensor](self.parameters()), make, self._rows
-        self.ep = rebalance(*given, optimizer, spare_slots, self._averaged)
-        self._rows = torch.zeros_like(self._rows)
+        old, parameters = self.ep, set[Tensor](self.parameters())
+        given = old, self.experts, parameters, make, self._rows, optimizer, spare_slots
+        with torch.inference_mode(any(map(Tensor.is_inference, parameters))), torch.no_grad():
+            self.ep = rebalance(*given, self._averaged)
+            self._rows = torch.zeros_like(self._rows)
+        if self.ep is old or not self._has_trained:
+            return
+        if optimizer is None:
+            warnings.warn(
+                "experts have moved without their optimizer, so it will not train those that "
+                "arrived, and copies will drift apart; pass it, or [] if there is none",
+                stacklevel=1,
+            )
+        if _twins.get(self):
+            warnings.warn(
+                "a deep copy of this MoE keeps the old placement, so pairing their parameters by "
+                "position, as AveragedModel does, now mixes experts up; make that copy anew",
+                stacklevel=1,
+            )
 
     def extra_repr(self) -> str:
         options = {"k": self.k} | self._gate_options | self._dispatch_options
@@ -354,6 +376,7 @@ class MoE(nn.Module):
         routed = None if self._routed is None else self._routed.detached()
         state = self.__dict__ | {"aux_loss": self.aux_loss.detach(), "_routed": routed}
         twin.__dict__ = copy.deepcopy(state | {"_compiled_call_impl": None}, memo)
+        _twins.setdefault(self, weakref.WeakSet()).add(twin)
         return twin
 
 

@@ -4,6 +4,7 @@ All that can fail is done on the side. The module and the optimizer change after
 """
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -27,6 +28,9 @@ _MARKS = ("allreduce", "_ddp_ignored", "grad_dtype")
 """A parameter's attributes that must go with it."""
 _SHARED = "an expert shares a parameter with another module, so it cannot move; give it its own"
 
+_orphaned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Experts' modules for which a gradient has reached a parameter that had left this rank."""
+
 
 @dataclass
 class _Sent:
@@ -40,7 +44,7 @@ class _Trained(NamedTuple):
 
     group: int
     """Among all the optimizers' groups."""
-    name: str | None
+    name: str
     state: dict[Any, Any]
 
 
@@ -94,7 +98,11 @@ def rebalance(
             return ep
 
         new = ep._placed(placement)
-        trained = _trained(groups)
+        trained, old = _trained(groups), list(experts.parameters())
+        if groups and any(it.requires_grad for it in old) and trained.keys().isdisjoint(old):
+            raise ValueError(
+                "optimizer has none of this MoE's experts; pass the one that trains them, or None"
+            )
         tensors: dict[int, list[Tensor]] = {expert: [] for expert in ep.local_experts}
         notes = {}
         for expert in (it for it in ep.local_experts if before[it] != after[it]):
@@ -118,12 +126,25 @@ def rebalance(
             stack_weights(list(modules.values()))
         add_up(state, operation, [])
 
-    _regroup(groups, list(experts.parameters()), list(nn.ModuleDict(modules).parameters()), trained)
+    _regroup(groups, old, kept := list(nn.ModuleDict(modules).parameters()), trained)
+    for gone in set(old) - set(kept):
+        if gone.requires_grad:
+            gone.register_hook(lambda _: _orphaned.add(experts))  # type: ignore[no-untyped-call]
     experts._modules.clear()
     experts._modules.update(modules)
     if isinstance(experts, GroupedSwiGLU):
         experts.ep = new
     return new
+
+
+def check_no_gradient_was_lost(experts: list[nn.Module]) -> None:
+    if any(it in _orphaned for it in experts):
+        _orphaned.difference_update(experts)
+        raise RuntimeError(
+            "rebalance came between a forward pass and its backward pass, so the experts that "
+            "moved lack their gradients; call zero_grad and repeat the step, and rebalance between "
+            "steps"
+        )
 
 
 def _groups_of(optimizer: Optimizers) -> list[tuple[Optimizer, Group]]:
@@ -155,18 +176,21 @@ def _check_experts(experts: nn.Module) -> None:
 
 
 def _check_no_gradients(expert: int, module: nn.Module) -> None:
-    if any(it.grad is not None for it in module.parameters()):
+    if any(it.grad is not None and it.grad.any() for it in module.parameters()):
         raise RuntimeError(
             f"expert {expert} would gain or lose a copy while its gradients are still being "
-            "summed; call rebalance after average_gradients, or after zero_grad"
+            "summed; call rebalance after zero_grad, or after average_gradients with no forward "
+            "pass under autograd since"
         )
 
 
 def _trained(groups: list[tuple[Optimizer, Group]]) -> dict[Tensor, list[_Trained]]:
     found: dict[Tensor, list[_Trained]] = {}
     for index, (optimizer, group) in enumerate(groups):
-        names = group.get("param_names") or [None] * len(group["params"])
-        for parameter, name in zip(group["params"], names, strict=True):
+        # A checkpoint from another placement leaves any number of names.
+        names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
+        for parameter in group["params"]:
+            name = names.get(parameter, "")
             state = optimizer.state.get(parameter, {})
             found.setdefault(parameter, []).append(_Trained(index, name, state))
     return found

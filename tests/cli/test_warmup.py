@@ -62,6 +62,10 @@ def test_warming_up_with_no_cache_is_refused(refusal, monkeypatch, variable, val
     assert variable in refusal("warmup", *words)
 
 
+def test_a_capability_needs_a_gpu_device(refusal):
+    assert "pass it or --capability" in refusal("warmup", "--device=cpu", "--capability=90")
+
+
 ONE_GOOD_KERNEL = """
 import sys
 from moempi.cli._main import main

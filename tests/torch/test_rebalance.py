@@ -214,6 +214,55 @@ def test_gradients_that_are_still_being_summed_cannot_be_copied(group):
     assert all(torch.equal(it.grad, wanted[name]) for name, it in layer.experts.named_parameters())
 
 
+def stepped(layer, x, group, optimizer=None):
+    optimizer = optimizer or torch.optim.Adam(layer.named_parameters())
+    optimizer.zero_grad()
+    layer(x).sum().backward()
+    average_gradients(layer, group)
+    optimizer.step()
+    return optimizer
+
+
+@several_ranks
+@both_kinds
+def test_a_move_between_forward_and_backward_is_reported(grouped, group):
+    layer, x, _ = skewed(group, grouped)
+    loss = layer(x).sum()
+    layer.rebalance()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="between a forward pass and its backward"):
+        average_gradients(layer, group)
+    stepped(layer, x, group)
+    assert all(it.grad is not None for it in layer.parameters())
+
+
+@several_ranks
+@both_kinds
+def test_training_goes_on_after_a_move_in_inference_mode(grouped, group):
+    layer, x, _ = skewed(group, grouped)
+    optimizer = stepped(layer, x, group)
+    del optimizer.param_groups[0]["param_names"][RANK:]  # as another placement's checkpoint does
+    layer(x)
+    optimizer.zero_grad(set_to_none=False)
+    with torch.inference_mode():
+        layer.rebalance(optimizer, spare_slots=1)
+    stepped(layer, x, group, optimizer)
+    assert not any(it.is_inference() for it in layer.parameters())
+    assert len(optimizer.param_groups[0]["param_names"]) == len(list(layer.parameters()))
+
+
+@several_ranks
+def test_what_would_be_left_behind_is_named(group):
+    layer, x, _ = skewed(group)
+    stepped(layer, x, group)
+    average = torch.optim.swa_utils.AveragedModel(layer)
+    with pytest.raises(ValueError, match="none of this MoE's experts"):
+        layer.rebalance(torch.optim.Adam(average.parameters()))
+    with pytest.warns(UserWarning, match=r"without their optimizer|mixes experts up") as caught:
+        layer.rebalance()
+    assert len(caught) == 2
+
+
 class Stacked(nn.Module):
     def __init__(self):
         super().__init__()
