@@ -45,12 +45,14 @@ def device(request):
 def torch_world():
     """The world's group, with ``torch.distributed`` up for one module."""
     import torch.distributed as dist
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     import moempi.torch
 
     with mock.patch.dict(os.environ):
         yield moempi.torch.init_process_group()
         dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # It would give the next module meshes of dead groups.
 
 
 @pytest.fixture
