@@ -33,7 +33,7 @@ from moempi.torch._ranks import (
     recomputing,
     state_of_layer,
 )
-from moempi.torch._rebalance import Optimizers, rebalance
+from moempi.torch._rebalance import Optimizers, rebalance, register
 from moempi.torch._wrappers import check_wrappers, left_alone
 
 _GATE_OPTIONS = tuple(name for name in DEFAULTS if name != "bias")
@@ -119,6 +119,7 @@ class MoE(nn.Module):
                 if name != "experts":
                     vars(self)["experts"] = experts
             add_up(state, "MoE", [])
+        register(self.experts)
         if k == 1 and self._gate_options.get("normalize", True):
             warnings.warn(
                 "with k=1, normalized weights are all equal, so the router learns nothing from the "
@@ -376,6 +377,7 @@ class MoE(nn.Module):
         routed = None if self._routed is None else self._routed.detached()
         state = self.__dict__ | {"aux_loss": self.aux_loss.detach(), "_routed": routed}
         twin.__dict__ = copy.deepcopy(state | {"_compiled_call_impl": None}, memo)
+        register(twin.experts)
         _twins.setdefault(self, weakref.WeakSet()).add(twin)
         return twin
 

@@ -4,8 +4,9 @@ All that can fail is done on the side. The module and the optimizer change after
 """
 
 import copy
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,9 @@ _SHARED = "an expert shares a parameter with another module, so it cannot move; 
 
 _orphaned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Experts' modules for which a gradient has reached a parameter that had left this rank."""
+_ages: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+"""Every ``MoE``'s experts, numbered as they were made."""
+_counter = itertools.count()
 
 
 @dataclass
@@ -44,6 +48,8 @@ class _Trained(NamedTuple):
 
     group: int
     """Among all the optimizers' groups."""
+    dense_before: int
+    """How many parameters that are no expert's precede it there, which all ranks have."""
     name: str
     state: dict[Any, Any]
 
@@ -62,6 +68,10 @@ class _Expert(NamedTuple):
     parameters: dict[str, _Parameter]
     buffers: dict[str, Tensor]
     training: dict[str, bool]
+
+
+def register(experts: nn.Module) -> None:
+    _ages[experts] = next(_counter)
 
 
 def rebalance(
@@ -98,7 +108,8 @@ def rebalance(
             return ep
 
         new = ep._placed(placement)
-        trained, old = _trained(groups), list(experts.parameters())
+        ages = {it: age for module, age in _ages.items() for it in module.parameters()}
+        trained, old = _trained(groups, ages), list(experts.parameters())
         if groups and any(it.requires_grad for it in old) and trained.keys().isdisjoint(old):
             raise ValueError(
                 "optimizer has none of this MoE's experts; pass the one that trains them, or None"
@@ -126,7 +137,8 @@ def rebalance(
             stack_weights(list(modules.values()))
         add_up(state, operation, [])
 
-    _regroup(groups, old, kept := list(nn.ModuleDict(modules).parameters()), trained)
+    kept = list(nn.ModuleDict(modules).parameters())
+    _regroup(groups, old, kept, trained, {it: age < _ages[experts] for it, age in ages.items()})
     for gone in set(old) - set(kept):
         if gone.requires_grad:
             gone.register_hook(lambda _: _orphaned.add(experts))  # type: ignore[no-untyped-call]
@@ -184,15 +196,19 @@ def _check_no_gradients(expert: int, module: nn.Module) -> None:
         )
 
 
-def _trained(groups: list[tuple[Optimizer, Group]]) -> dict[Tensor, list[_Trained]]:
+def _trained(
+    groups: list[tuple[Optimizer, Group]], of_experts: Container[object]
+) -> dict[Tensor, list[_Trained]]:
     found: dict[Tensor, list[_Trained]] = {}
     for index, (optimizer, group) in enumerate(groups):
         # A checkpoint from another placement leaves any number of names.
         names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
+        dense = 0
         for parameter in group["params"]:
             name = names.get(parameter, "")
             state = optimizer.state.get(parameter, {})
-            found.setdefault(parameter, []).append(_Trained(index, name, state))
+            found.setdefault(parameter, []).append(_Trained(index, dense, name, state))
+            dense += parameter not in of_experts
     return found
 
 
@@ -248,16 +264,27 @@ def _regroup(
     old: list[nn.Parameter],
     new: list[nn.Parameter],
     trained: dict[Tensor, list[_Trained]],
+    earlier: Mapping[Any, bool],
 ) -> None:
-    """Put the new parameters where the old ones stood, as a new optimizer would have them."""
+    """Put the new parameters where the old ones stood, as a new optimizer would have them.
+
+    Args:
+        earlier: For each parameter of any module's experts, whether that was made before this one.
+    """
     were, gone = set(old), set(old) - set(new)
     for index, (optimizer, group) in enumerate(groups):
         own = {it: entry for it in trained for entry in trained[it] if entry.group == index}
-        start = next(
-            (i for i, it in enumerate(group["params"]) if it in were), len(group["params"])
-        )
+        coming = [it for it in new if it in own]
+        start = next((i for i, it in enumerate(group["params"]) if it in were), None)
         parameters = [it for it in group["params"] if it not in were]
-        parameters[start:start] = coming = [it for it in new if it in own]
+        if start is None and coming:  # This rank had none, so go by where the sender had them.
+            dense = itertools.accumulate(it not in earlier for it in parameters)
+            places = [
+                (count, not earlier.get(it, True))
+                for count, it in zip(dense, parameters, strict=True)
+            ]
+            start = sum(it <= (own[coming[0]].dense_before, False) for it in places)
+        parameters[start or 0 : start or 0] = coming
         group["params"][:] = parameters
         if "param_names" in group:
             group["param_names"][:] = [own[it].name for it in parameters]

@@ -214,6 +214,24 @@ def test_gradients_that_are_still_being_summed_cannot_be_copied(group):
     assert all(torch.equal(it.grad, wanted[name]) for name, it in layer.experts.named_parameters())
 
 
+@several_ranks
+def test_a_rank_that_had_no_expert_keeps_a_new_optimizers_order(group):
+    def optimizer_of(model):
+        dense, experts = [], []
+        for name, parameter in model.named_parameters():
+            (experts if name.endswith("down_proj") else dense).append((name, parameter))
+        return torch.optim.SGD([{"params": dense}, {"params": [*experts, ("last", last)]}])
+
+    model, last = toy.model(group, placement=[0] * toy.E), nn.Parameter(torch.ones(()))
+    optimizer = optimizer_of(model)
+    with torch.no_grad():
+        model(toy.batch(RANK)[0].float())
+    for layer in reversed(model.layers):
+        layer.rebalance(optimizer)
+        assert len(set(layer.ep.placement)) > 1
+    assert optimizer.state_dict() == optimizer_of(model).state_dict()
+
+
 def stepped(layer, x, group, optimizer=None):
     optimizer = optimizer or torch.optim.Adam(layer.named_parameters())
     optimizer.zero_grad()
