@@ -135,7 +135,8 @@ moempi.ExpertParallel.combine = combine
 """
     result = bench(2, "--rows", "round_trip", before=damage)
     assert (result.returncode, result.stdout) == (1, ""), describe(result)
-    assert result.stderr == (
+    assert result.stderr.count("moempi:") == 1  # Open MPI adds lines of its own.
+    assert result.stderr.startswith(
         "moempi: error: rank 1: round_trip gave a wrong result: "
         "the sums differ from the reference in row 23\n"
     )
