@@ -224,10 +224,10 @@ def mark_lightest(
     out = kernels.arrays.empty(weights.shape, INT32)
     out[:] = 0
     # NumPy's selection is vectorised, and only overfull experts need it.
-    for segment in np.flatnonzero(segments.lengths > capacity):
-        start = max(int(segments.starts[segment]), 0)
-        rows = slice(start, start + int(segments.lengths[segment]))
-        with ieee_mode():
+    with ieee_mode():
+        for segment in np.flatnonzero(segments.lengths > capacity):
+            start = max(int(segments.starts[segment]), 0)
+            rows = slice(start, start + int(segments.lengths[segment]))
             _mark(np.fmax(weights[rows], -np.inf), capacity, out[rows])
     return out
 
