@@ -69,12 +69,15 @@ class Counting:
 with moempi.Group(transport="mpi") as group:
     ep, calls = moempi.ExpertParallel(2 * group.size, group), collections.Counter()
     ids = np.tile(2 * (group.rank ^ 1) + np.arange(2), (50, 1))
+    channel = group._state.channel
     for _ in range(2):
+        # On an empty cache the ranks tell each other that they compile, which is no cost of a step.
+        channel.hear_excuses(MPI.COMM_WORLD.allreduce(channel.excuses_sent) - channel.excuses_sent)
         calls.clear()
-        comm, group._state.channel.comm = group._state.channel.comm, Counting()
+        comm, channel.comm = channel.comm, Counting()
         batch = ep.dispatch(np.ones((50, 8)), ids, np.ones(ids.shape))
         assert (ep.combine(batch.x, batch.handle) == 2).all()
-        group._state.channel.comm = comm
+        channel.comm = comm
     del calls["Iprobe"]
 if group.rank == 0:
     print(json.dumps(calls))
