@@ -56,7 +56,7 @@ def check_size(problem: Problem, model: Model, placement: Placement, on_host: bo
     owner, padded = placement.owner, problem.by_rank(placement, problem.alignment)
     wide_row = model.width * wide_float(model.dtype).itemsize
     weights = 3 * 4 * model.width * model.hidden
-    tokens = len(problem.span(problem.ranks - 1))
+    tokens = problem.most_tokens
     nbytes = 6 * tokens * wide_row + 12 * tokens * model.hidden + 2 * weights  # The check.
     if on_host:
         in_flight = tokens * min(problem.routing.topk_idx.shape[1], problem.ranks)
