@@ -45,19 +45,34 @@ make_venv() {
     "$python" -m venv "$venv" || die "cannot make $venv; on Debian or Ubuntu, install python3-venv"
 }
 
-# pip_install ARGUMENTS...: does nothing if these arguments, and the files that they stand for,
-# have been installed already.
-pip_install() {
-    local argument stamp
-    stamp=$(for argument in "$@" "$root/pyproject.toml"; do
-        echo "$argument"
-        if [[ -f $argument ]]; then cat "$argument"; fi
+# stamp_of WORDS...: the file that marks these words, and the files that they name, as installed.
+stamp_of() {
+    local word sum
+    sum=$(for word in "$@" "$root/pyproject.toml"; do
+        echo "$word"
+        if [[ -f $word ]]; then cat "$word"; fi
     done | cksum)
-    stamp=$venv/.installed-${stamp%% *}
+    echo "$venv/.installed-${sum%% *}"
+}
+
+# pip_install ARGUMENTS...: does nothing if they have been installed already.
+pip_install() {
+    local stamp
+    stamp=$(stamp_of "$@")
     [[ -e $stamp ]] && return
     say "Installing $*"
     "$venv/bin/python" -m pip install --quiet "$@" || die "pip could not install $*"
     touch "$stamp"
+}
+
+# install_checkout EXTRAS: does nothing if each has been installed already, with whichever others.
+# pip would remove the package for a moment, from under the scripts that run beside this one.
+install_checkout() {
+    local extra stamps=()
+    for extra in "" ${1//,/ }; do stamps+=("$(stamp_of extra "[$extra]")"); done
+    ls "${stamps[@]}" &>/dev/null && return
+    pip_install --editable "$root${1:+[$1]}"
+    touch "${stamps[@]}"
 }
 
 # The extras for this machine's GPU, if it has one. CUDA 13 needs driver 580 and Turing or later.
@@ -107,7 +122,7 @@ enter_environment() {
     extras=${extras%,}
     allow_local_ranks
     make_venv
-    pip_install --editable "$root${extras:+[$extras]}"
+    install_checkout "$extras"
     provide_mpi
     export PATH=$venv/bin:$PATH
 }

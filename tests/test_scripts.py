@@ -67,6 +67,20 @@ def test_run_installs_once_and_launches_four_ranks(machine):
     assert machine.calls("-m pip") == []
 
 
+def test_only_a_new_extra_installs_the_checkout_again(machine):
+    """pip removes it meanwhile, from under whatever else runs in the environment."""
+    machine.add("moempi", "")
+    machine.add("nvidia-smi", "echo 580.65.06, 9.0")
+    machine.run("test.sh")
+    machine.add("nvidia-smi", "exit 9")
+    for script in "test.sh", "run.sh":
+        assert machine.run(script).returncode == 0
+        assert machine.calls("-m pip") == []
+    machine.add("nvidia-smi", "echo 550.54.15, 9.0")
+    machine.run("test.sh")
+    assert machine.calls("-m pip")[0].endswith("[test,cuda12,nccl12]")
+
+
 @pytest.mark.parametrize(
     ("gpu", "cuda"), [("580.65.06, 9.0", 13), ("550.54.15, 9.0", 12), ("580.65.06, 7.0", 12)]
 )
