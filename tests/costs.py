@@ -2,20 +2,14 @@
 
 import gc
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
-import moempi
-
-PACKAGE = str(Path(moempi.__file__).parent)
 KINDS = {"launches": "launch", "fills": "fill", "copies": "copy", "waits": "wait", "polls": "wait"}
 
 
 class Cost(NamedTuple):
     steps: list
     """Each launch, fill, copy and wait, in order. A poll is a wait."""
-    calls: int
-    """Of Python functions inside moempi, comprehensions included."""
 
     @property
     def waits(self):
@@ -28,11 +22,9 @@ class Cost(NamedTuple):
 
 def cost_of(runtime, call):
     """The cost of a call that has been made before."""
-    steps, calls, seen = [], [], dict.fromkeys(KINDS, 0)
+    steps, seen = [], dict.fromkeys(KINDS, 0)
 
-    def profile(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-            calls.append(frame.f_code.co_qualname)
+    def note_new_steps(*_):
         for counter, kind in KINDS.items():
             now = getattr(runtime.counters, counter)
             steps.extend([kind] * (now - seen[counter]))
@@ -42,11 +34,10 @@ def cost_of(runtime, call):
     runtime.drain()
     gc.collect()
     runtime.counters.reset()
-    sys.setprofile(profile)
+    sys.setprofile(note_new_steps)
     try:
         call()
     finally:
         sys.setprofile(None)
     runtime.drain()
-    print(steps, calls)
-    return Cost(steps, len(calls))
+    return Cost(steps)

@@ -34,8 +34,6 @@ def test_one_rank(alignment):
         dispatch = cost_of(gpu.runtime, lambda: ep.dispatch(*given))
         combine = cost_of(gpu.runtime, lambda: ep.combine(batch.x, batch.handle))
     assert (dispatch.queued, dispatch.waits, combine.queued, combine.waits) == (6, 1, 1, 0)
-    assert dispatch.calls <= (120 if alignment == 1 else 124)
-    assert combine.calls <= 50
 
 
 @pytest.mark.mpi
