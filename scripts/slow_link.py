@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from released import import_released
 
 import moempi
 from moempi.cli._job import CommandError, together
@@ -32,13 +31,12 @@ COLUMNS: Columns = {
 
 
 class Layers:
-    """The same layer as the release has it, as it is by default, and with ``node_sums``."""
+    """The same layer as it is by default, and with ``node_sums``."""
 
     def __init__(self, problem: Inputs) -> None:
         self.problem, experts, group = problem, problem.workload.experts, problem.rig.group
         self.given = problem.x, problem.ids, problem.weights
         self.all = {
-            "released": import_released().ExpertParallel(experts),
             "default": moempi.ExpertParallel(experts, group),
             "node_sums": moempi.ExpertParallel(experts, group, node_sums=True),
         }
@@ -103,9 +101,9 @@ def round_trip(layers: Layers, repeats: int) -> list[Row]:
         {
             "name": f"round trip, {name}",
             "seconds": it.seconds,
-            "meaning": "times as fast as released",
+            "meaning": "times as fast as the default",
         }
-        | {"ratio": times["released"].seconds / it.seconds}
+        | {"ratio": times["default"].seconds / it.seconds}
         for name, it in times.items()
     ]
 
@@ -148,10 +146,6 @@ def measure(rig: Rig, args: argparse.Namespace) -> None:
         sweep = workloads(args)
         if rig.one_node or not rig.on_host:
             raise CommandError("this needs host arrays on two nodes; run slow_link.sh with MPICH")
-        try:
-            import_released()
-        except LookupError as error:
-            raise CommandError(str(error)) from error
     rows = []
     for workload in sweep:
         layers = Layers(Inputs(rig, workload))

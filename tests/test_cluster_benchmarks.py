@@ -6,21 +6,19 @@ import pytest
 from mpi4py import MPI
 
 from tests.jobs import ROOT, describe, run_command, run_job
-from tests.release import released
 
 pytestmark = [pytest.mark.job, pytest.mark.long]
 
 
 @pytest.mark.skipif(MPI.get_vendor()[0] != "MPICH", reason="only MPICH simulates nodes")
 def test_a_token_crosses_the_slow_link_once():
-    released()
     if run_command(["unshare", "--map-root-user", "--net", "true"]).returncode:
         pytest.skip("this machine gives no network namespace")
     sizes = ("--tokens", 512, "--repeats", 1, "--json")
     result = run_job([ROOT / "scripts/slow_link.sh"], None, *sizes, timeout=600)
     assert result.returncode == 0, describe(result)
     ratios = {row["name"]: row["ratio"] for row in json.loads(result.stdout)["rows"]}
-    assert ratios["wire, released dispatch"] > 1.7
+    assert ratios["wire, default combine"] > 1.7
     for name in "default dispatch", "node_sums dispatch", "node_sums combine":
         assert 1 <= ratios[f"wire, {name}"] < 1.15
     assert {"round trip, node_sums", "overlap, started"} <= ratios.keys()

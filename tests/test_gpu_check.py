@@ -109,7 +109,6 @@ def test_runs_every_step_in_order_of_value(check, tmp_path):
     }
     assert others == {
         "over-cuda-mpi": ("not run", "this MPI is not CUDA-aware"),
-        "release": ("not run", "needs git history"),
     }
     assert records["main"]["card"] == "H100"
     assert records["main"]["output"]["gpu"]["checksum"] == "4a"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu import verdicts
 from gpu.machine import Machine, lacks
-from gpu.processes import ROOT, Ended
+from gpu.processes import Ended
 
 # Tests are named by file and run side by side: collecting them all imports PyTorch, and most of a
 # test's time goes to the host's reference and to Numba.
@@ -161,18 +161,4 @@ def all_steps(machine: Machine) -> list[Step]:
             [[python, "scripts/compare_peers.py", *_DEEPSEEK, "--repeats", "5", "--json"]],
             verdicts.reports,
         ),
-        Step(
-            "release",
-            "the host's cost of a call against the released commit",
-            [[python, "scripts/compare_release.py", "--json"]],
-            verdicts.reports,
-            _no_history(),
-        ),
     ]
-
-
-def _no_history() -> str:
-    git = ROOT / ".git"
-    if git.is_file():  # A worktree, whose repository does not travel with a copy of it.
-        git = ROOT / git.read_text().removeprefix("gitdir:").strip()
-    return "" if (git / "HEAD").exists() and not (git / "shallow").exists() else "needs git history"

@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from moempi.cli.bench._command import ROWS
-from tests.jobs import ROOT, describe, run_job
-from tests.release import released
+from tests.jobs import describe, run_job
 
 pytestmark = pytest.mark.job
 
@@ -166,13 +165,3 @@ def test_the_hosts_rows_say_that_they_are_no_gpu_figures():
     lines = [line for line in result.stdout.splitlines() if line.startswith("host_")]
     assert len(lines) == 5, describe(result)
     assert all(line.endswith("host side only, no GPU figure") for line in lines)
-
-
-def test_the_host_side_is_compared_with_the_release():
-    released()
-    result = run_job(ROOT / "scripts/compare_release.py", None, *TINY, "--json")
-    rows = rows_of(result)
-    assert len(rows) == 5
-    for row in rows:
-        assert row["host_only"]
-        assert row["speedup"] == pytest.approx(row["released_seconds"] / row["seconds"])
