@@ -54,6 +54,7 @@ def test_imports_point_down(edges):
         ("cupy", ("devices/cuda/", "comm/transport/_nccl.py")),
         ("cupyx", ("devices/cuda/",)),
         ("numba", ("devices/cpu/",)),
+        ("pickle", ()),
         ("tests", ()),
     ],
 )

@@ -29,3 +29,31 @@ def wide_float(dtype: DType) -> DType:
 def signed(dtype: DType) -> DType:
     """An integer dtype that holds the ids of ``dtype`` and also -1."""
     return INT64 if dtype.kind == "u" else dtype
+
+
+def describe_dtype(dtype: DType) -> Any:
+    """A dtype as a JSON value. NumPy's own description takes those of ml_dtypes for plain bytes."""
+    if dtype.subdtype is not None:
+        return [describe_dtype(dtype.base), dtype.shape]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
+        layout = {"names": dtype.names, "offsets": [it[1] for it in fields]}
+        formats = [describe_dtype(it[0]) for it in fields]
+        return {**layout, "formats": formats, "itemsize": dtype.itemsize}
+    return [dtype.name, dtype.byteorder] if dtype.type.__module__ == "ml_dtypes" else dtype.str
+
+
+def described_dtype(value: Any) -> DType:
+    """The inverse of ``describe_dtype``."""
+    dtype: DType
+    match value:
+        case {"formats": formats}:
+            dtype = np.dtype(value | {"formats": [described_dtype(it) for it in formats]})
+        case [name, str(order)]:
+            dtype = np.dtype(name)
+            dtype = dtype if order in "=|" else dtype.newbyteorder()
+        case [base, shape]:
+            dtype = np.dtype((described_dtype(base), tuple(shape)))
+        case _:
+            dtype = np.dtype(value)
+    return dtype

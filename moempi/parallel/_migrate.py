@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import importlib
 import math
-import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from moempi.devices._arguments import check_movable
 from moempi.devices._buffer import Array, Buffer, Shape
 from moempi.devices._device import Device
-from moempi.devices._dtypes import DType
+from moempi.devices._dtypes import DType, describe_dtype, described_dtype
 from moempi.devices._lookup import device_of
 from moempi.parallel._expert_map import ExpertMap
 from moempi.parallel._layer import ExpertParallel
@@ -29,6 +29,18 @@ class _Form(NamedTuple):
     on_host: bool
     shape: Shape
     dtype: DType
+
+    def as_json(self) -> list[object]:
+        return [self.library, self.on_host, self.shape, describe_dtype(self.dtype)]
+
+    @classmethod
+    def of_json(cls, library: str, on_host: bool, shape: list[int], dtype: Any) -> _Form:
+        """A peer names a module to import and memory to fill, so neither is taken on trust."""
+        if library not in ("numpy", "cupy", "torch"):
+            raise ValueError(f"a peer has sent an array of the unknown library {library!r:.40}")
+        form = cls(library, on_host, tuple(shape), described_dtype(dtype))
+        check_movable("a peer's array", form.dtype)
+        return form
 
 
 def migrate(
@@ -58,31 +70,34 @@ def move(
     arrays: Mapping[int, Sequence[Array]],
     old: ExpertParallel,
     new: ExpertParallel,
-    notes: Mapping[int, object],
-) -> tuple[dict[int, list[Array]], dict[int, Any]]:
-    """``migrate``. Each expert that arrives also brings its entry of ``notes``, pickled."""
+    notes: Mapping[int, bytes],
+) -> tuple[dict[int, list[Array]], dict[int, bytes]]:
+    """``migrate``. Each expert that arrives also brings its entry of ``notes``, or ``b""``."""
     _check(arrays, old, new)
     rank, moves = old._state.rank, _moves(old._layer.experts, new._layer.experts)
     leaving = {expert for expert, source, _ in moves if source == rank}
     devices: dict[tuple[str, bool], Device] = {}
     taken: dict[int, list[Buffer]] = {}
-    told = {}
+    told = []
     for expert, given in arrays.items():
         given = [it.detach() if getattr(it, "requires_grad", False) else it for it in given]
         forms = [_form_of(f"arrays[{expert}][{i}]", it, devices) for i, it in enumerate(given)]
         if expert in leaving:
-            told[int(expert)] = forms, notes.get(expert)
+            note = base64.b64encode(notes.get(expert, b"")).decode()
+            told.append((int(expert), [it.as_json() for it in forms], note))
             taken[expert] = [
                 devices[form[:2]].arrays.take(it).reshape((1, math.prod(form.shape)))
                 for form, it in zip(forms, given, strict=True)
             ]
-    text = pickle.dumps(told).hex()
     signature = {f"{name}_layer": _describe(it) for name, it in (("old", old), ("new", new))}
     call.agree(None, None, signature, last=True)
-    texts = call.channel.allgather(text)
+    heard = call.channel.allgather(told)
     call.reopen()
 
-    everyones = [pickle.loads(bytes.fromhex(it)) for it in texts]
+    everyones = [
+        {expert: ([_Form.of_json(*it) for it in sent], note) for expert, sent, note in of_rank}
+        for of_rank in heard
+    ]
     travelling = [it for by_expert in everyones for forms, _ in by_expert.values() for it in forms]
     on_gpus = sorted({it.library for it in travelling if not it.on_host})
     if len(on_gpus) > 1:
@@ -99,7 +114,7 @@ def move(
             for form, buffer in zip(forms, taken[expert], strict=True):
                 blocks[form.on_host][0].append((target, buffer))
         elif target == rank:
-            arrived[expert] = note
+            arrived[expert] = base64.b64decode(note)
             for form in forms:
                 memory = _device(form.library, form.on_host, devices).arrays
                 buffer = memory.result(form.shape, form.dtype)

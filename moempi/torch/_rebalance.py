@@ -4,12 +4,14 @@ All that can fail is done on the side. The module and the optimizer change after
 """
 
 import copy
+import io
 import itertools
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
@@ -214,7 +216,7 @@ def _trained(
 
 def _take_apart(
     module: nn.Module, trained: dict[Tensor, list[_Trained]], tensors: list[Tensor]
-) -> Any:
+) -> bytes:
     """Describe an expert, and add what the description stands for to ``tensors``."""
 
     def send(tensor: Tensor) -> _Sent:
@@ -226,17 +228,21 @@ def _take_apart(
         marks = {key: getattr(it, key) for key in _MARKS if getattr(it, key, it.dtype) != it.dtype}
         parameters[name] = _Parameter(it, it.grad, it.requires_grad, marks, trained.get(it, []))
     modes = {name: it.training for name, it in module.named_modules()}
-    return tree_map_only(Tensor, send, _Expert(parameters, dict(module.named_buffers()), modes))
+    expert, note = _Expert(parameters, dict(module.named_buffers()), modes), io.BytesIO()
+    torch.save(tree_map_only(Tensor, send, expert), note)
+    return note.getvalue()
 
 
 def _put_together(
     expert: int,
     module: nn.Module,
-    sent: Any,
+    note: bytes,
     tensors: list[Tensor],
     trained: dict[Tensor, list[_Trained]],
 ) -> nn.Module:
     """A copy of a module, with the tensors that have arrived. Its parameters join ``trained``."""
+    with torch.serialization.safe_globals([_Expert, _Parameter, _Trained, _Sent]):
+        sent = torch.load(io.BytesIO(note), weights_only=True)
     state: _Expert = tree_map_only(_Sent, lambda it: tensors[it.place], sent)
     parts = module.named_parameters(), module.named_buffers(), module.named_modules()
     names = set(state.parameters), set(state.buffers), set(state.training)

@@ -1,12 +1,16 @@
 """``moempi.migrate``."""
 
+import json
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import moempi
 from moempi.comm.transport._transports import Transports
+from moempi.devices._dtypes import FLOAT8, describe_dtype, described_dtype
 from moempi.devices.cpu._arrays import CpuArrays
+from moempi.parallel._migrate import _Form, move
 from tests import samples
 from tests.ranks import RANK, SIZE, everywhere, on, several_ranks
 from tests.reference import BFLOAT16, assert_same
@@ -64,6 +68,40 @@ def test_a_rank_with_no_experts_can_get_some(group):
     assert list(moved) == [0] * (RANK == LAST)
     for found in moved.values():
         assert_same(found[0], weights(2)[0])
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        *("?", ">i2", "c16", "g", "U3", "S2", "V5", "M8[ms]", FLOAT8),
+        *(BFLOAT16, BFLOAT16.newbyteorder(), [("a", BFLOAT16, (2, 3)), ("b", [("c", ">f4")])]),
+        np.dtype([("a", "u1"), ("b", "f8")], align=True),
+    ],
+    ids=str,
+)
+def test_a_dtype_travels_as_json(dtype):
+    dtype = np.dtype(dtype)
+    assert described_dtype(json.loads(json.dumps(describe_dtype(dtype)))) == dtype
+
+
+@several_ranks
+def test_notes_arrive_as_the_bytes_that_were_sent():
+    old, new = (moempi.ExpertParallel(2, placement=[it] * 2) for it in (0, LAST))
+    arrays, note = {expert: [] for expert in old.local_experts}, bytes(range(256))
+    _, notes = old._state.run("migrate", move, arrays, old, new, {1: note})
+    assert notes == ({0: b"", 1: note} if RANK == LAST else {})
+
+
+@several_ranks
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [(["this", True, [1], "f4"], "unknown library 'this'"), (["numpy", True, [1], "O"], "object")],
+)
+def test_a_peer_can_name_no_module_and_no_objects(monkeypatch, form, message):
+    old, new = (moempi.ExpertParallel(1, placement=[it]) for it in (0, LAST))
+    monkeypatch.setattr(_Form, "as_json", lambda _: form)
+    with pytest.raises((TypeError, ValueError), match=message):
+        moempi.migrate({expert: [np.ones(1)] for expert in old.local_experts}, old, new)
 
 
 @pytest.mark.parametrize(
