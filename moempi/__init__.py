@@ -3,6 +3,7 @@
 The names here, in ``moempi.torch`` and in ``moempi.transformers`` are public. All else is private.
 """
 
+from moempi.comm import _launch_order  # noqa: F401  It must come before NCCL's first launch.
 from moempi.comm._group import Group
 from moempi.comm._join import join
 from moempi.comm._select import select_device

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from mpi4py import MPI
 
+from moempi.comm import _launch_order
 from moempi.comm._collective import Collective
 from moempi.comm._topology import Topology
 from moempi.comm._trace import traced
@@ -124,17 +125,21 @@ class GroupState:
         with self._claim(operation), traced(f"start_{operation}"):
             _unfinished.add(self)
             job = Job(operation, self.life)
-            job.after = after
+            job.after, over_nccl = after, False
             try:
                 task = prepare()
                 if task.device.streams.capturing():
                     raise not_capturable(f"start_{operation}")
-                job.task = task
+                job.task, over_nccl = task, self.transports.may_use_nccl(task.device)
+                if over_nccl:
+                    _launch_order.queue(job, task.device)
             except Exception as error:
                 # Its frames would keep the caller's variables alive, and so the work.
                 job.error, error.__context__ = error.with_traceback(None), None
             self._progress = self._progress or ProgressThread()
             self._progress.submit(job, self._execute_job)
+            if over_nccl and _launch_order.torch_may_use_nccl():
+                job.join()  # Or the caller's next launch would race with the job's.
         return job
 
     def _claim(self, operation: str) -> threading.Lock:
@@ -261,7 +266,8 @@ class GroupState:
     def _finalize(self) -> None:
         if self._progress is not None:
             self._progress.drain()
-            while (job := self._progress.lost_error(final=True)) is not None:
+            self._progress.drop_all()
+            while (job := self._progress.lost_error()) is not None:
                 log.error(
                     "start_%s failed, and nothing waited for it: %s", job.operation, job.error
                 )

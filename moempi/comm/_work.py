@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import heapq
+import itertools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
@@ -17,10 +20,13 @@ from moempi.comm._trace import traced
 from moempi.comm.control._lifecycle import Lifecycle, Phase
 from moempi.devices._buffer import Array
 from moempi.devices._device import Device
-from moempi.devices._streams import Event, Loan
+from moempi.devices._streams import Event, Loan, Streams
 
 T = TypeVar("T")
-U = TypeVar("U")
+
+_LOANS_A_CALL = 128
+"""A call looks at so many, in turn. That is far more than it makes, so none pile up."""
+_numbers = itertools.count()
 
 
 class Task(Protocol[T]):
@@ -41,7 +47,9 @@ class Work(Generic[T]):
     def __init__(self, job: Job, finish: Callable[[Any], T] = lambda result: result) -> None:
         self._job, self._finish = job, finish
         self._outcome: list[T] = []
-        job.work = weakref.ref(self)
+
+    def __del__(self) -> None:
+        self._job.drop()
 
     def done(self) -> bool:
         """Whether ``wait`` would return or raise at once, with the rows in place. Never blocks."""
@@ -70,7 +78,7 @@ class SideStream:
     def __init__(self, device: Device) -> None:
         self.streams = device.streams
         self.stream = device.streams.new_stream()
-        self._loans: list[Loan] = []
+        self._loans: deque[Loan] = deque()
 
     def lend(self, array: Array) -> Array:
         array, loan = self.streams.lend(array)
@@ -79,10 +87,13 @@ class SideStream:
         return array
 
     def reclaim(self) -> list[tuple[Event, Loan]]:
-        """The loans that have ended, each with the event to wait for before it is dropped."""
-        ended = [(event, loan) for loan in self._loans if (event := loan()) is not None]
-        for _, loan in ended:
-            self._loans.remove(loan)
+        """Loans that have ended, each with the event to wait for before it is dropped."""
+        ended = []
+        for _ in range(min(len(self._loans), _LOANS_A_CALL)):
+            if (event := self._loans[0]()) is None:
+                self._loans.rotate(-1)
+            else:
+                ended.append((event, self._loans.popleft()))
         return ended
 
     def release(self) -> None:
@@ -101,11 +112,14 @@ class Job:
         self.task: Task[Any] | None = None
         self.result: Any = None
         self.error: BaseException | None = None
-        self.work: Callable[[], object] = lambda: self
-        """The ``Work``, or None once that has been dropped."""
         self.after: Job | None = None
         """An earlier job. If that fails, this one fails with it and takes no round."""
+        self.behind: Job | None = None
+        """An earlier job, of any group, whose work must come first on the GPU."""
         self.collected = False
+        self.number = next(_numbers)
+        self.unwanted: list[tuple[int, Job]] | None = None
+        """The progress thread's heap of jobs that nothing will wait for, until this is on it."""
         self._running = threading.Lock()
         self._running.acquire()
         self.finished = False
@@ -139,6 +153,27 @@ class Job:
             while self._gates:
                 side.streams.wait(self._gates[-1][0])
                 self._gates.pop()
+            behind, self.behind = self.behind, None
+            if behind is not None:
+                behind.go_before(self._life, side.streams)
+
+    def go_before(self, life: Lifecycle, streams: Streams) -> None:
+        """If ``life`` is another group's, order this thread and its stream behind the job."""
+        if life is not self._life:
+            self.join()
+            if self._end is not None and not streams.capturing():
+                streams.wait(self._end)
+
+    def drop(self) -> None:
+        """Say that nothing will wait for it. The garbage collector may call this, on any thread."""
+        unwanted, self.unwanted = self.unwanted, None
+        if unwanted is not None:
+            heapq.heappush(unwanted, (self.number, self))
+
+    def dismiss(self) -> None:
+        """Say that the caller has had its outcome."""
+        self.collected = True
+        self.drop()
 
     def done(self) -> bool:
         return self.finished and (self._end is None or self._end.done)
@@ -159,7 +194,8 @@ class Job:
                 side.streams.hold(task)  # The inputs' own stream has not waited.
             if task is not None and self.error is None:
                 self.result = task.lend(self.result, side.lend)
-        self.task, self.collected = None, True
+        self.task = None
+        self.dismiss()
         if self.error is not None:
             # A copy: its traceback holds the caller's frames, and would keep their works alive.
             raise copy.copy(self.error).with_traceback(
@@ -173,8 +209,13 @@ class ProgressThread:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._latest: Callable[[], Job | None] = lambda: None
         self._jobs: dict[Job, None] = {}
-        """Those that are still running, or whose inputs or errors may be needed. Oldest first."""
+        """Those whose outcome may still be asked for. Oldest first."""
+        self._unwanted: list[tuple[int, Job]] = []
+        """A heap of those among them that have been collected or dropped."""
+        self._on_the_gpu: deque[Job] = deque()
+        """Dropped ones, whose inputs it may still be reading."""
         self._sides: dict[Device, SideStream] = {}
         # A daemon, or the interpreter would wait for it before anything could tell it to stop.
         name = "moempi-progress"
@@ -186,25 +227,31 @@ class ProgressThread:
             if device not in self._sides:
                 self._sides[device] = SideStream(device)
             job.branch(self._sides[device])
-        self._jobs[job] = None
+        self._jobs[job], self._latest, job.unwanted = None, weakref.ref(job), self._unwanted
         self._queue.put(lambda: job.run(execute))
 
     def drain(self) -> None:
         """Wait until it has made every call. On a GPU their work may still be queued."""
-        for job in list(self._jobs)[-1:]:
+        if (job := self._latest()) is not None:
             job.join()
         for side in self._sides.values():
             side.release()
 
-    def lost_error(self, *, final: bool = False) -> Job | None:
-        """Forget the jobs that are over, up to one that failed and that nothing can wait for."""
+    def drop_all(self) -> None:
         for job in list(self._jobs):
-            if job.collected or (job.finished and (final or job.work() is None)):
-                if not job.collected and job.error is not None:
-                    job.collected = True
+            job.drop()
+
+    def lost_error(self) -> Job | None:
+        """Forget the jobs that are over, up to one that failed and that nothing can wait for."""
+        while self._unwanted and self._unwanted[0][1].finished:  # They finish in order.
+            _, job = heapq.heappop(self._unwanted)
+            del self._jobs[job]
+            if not job.collected:
+                self._on_the_gpu.append(job)
+                if job.error is not None:
                     return job
-                if job.collected or job.done():
-                    self._jobs.pop(job, None)
+        while self._on_the_gpu and self._on_the_gpu[0].done():
+            self._on_the_gpu.popleft()
         return None
 
 

@@ -74,6 +74,12 @@ class Arrays(ABC, Generic[B]):
     def copy(self, source: B, out: B) -> None:
         """Copy the bytes of ``source`` to ``out``, which has as many and does not overlap it."""
 
+    def snapshot(self, source: B) -> B:
+        """A copy of a buffer as it is now, for the library's own use."""
+        out = self.empty(source.shape, source.dtype)
+        self.copy(source, out)
+        return out
+
     def duplicate(self, source: B) -> B:
         """A ``result`` copy of a buffer."""
         out = self.result(source.shape, source.dtype)

@@ -28,6 +28,11 @@ class Combine:
         self._rows, self._dtype = _inputs.take_expert_rows(device, "y", y, self._plan)
         self._weighted = as_flag("weighted", weighted)
 
+    def copy_inputs(self) -> Combine:
+        """Let the caller write to them before this has run."""
+        self._rows = self.device.arrays.snapshot(self._rows)
+        return self
+
     def run(self, call: Collective) -> Array:
         device, plan, y = self.device, self._plan, self._rows
         signature = _inputs.sum_signature(y.dtype, y.shape[1], self._weighted, False)

@@ -45,6 +45,11 @@ class Dispatch:
         given = _inputs.take_dispatch(layer, x, topk_idx, topk_weights, scale, capacity, drop)
         self._layer, self._given, self.device = layer, given, given.device
 
+    def copy_inputs(self) -> Dispatch:
+        """Let the caller write to them before this has run."""
+        self._given.copy_arrays()
+        return self
+
     def run(self, call: Collective) -> Batch:
         layer, device, given = self._layer, self.device, self._given
         call.totals = self.load

@@ -81,6 +81,11 @@ class DispatchArguments:
     capacity: int | None
     drop: str
 
+    def copy_arrays(self) -> None:
+        snapshot = self.device.arrays.snapshot
+        self.sources = [snapshot(source) for source in self.sources]
+        self.ids, self.weights = snapshot(self.ids), snapshot(self.weights)
+
 
 def _take_tokens(device: Device, x: Array, scale: Array | None, leading: Shape) -> list[Buffer]:
     take, axes = device.arrays.take, len(leading)

@@ -171,9 +171,9 @@ class ExpertParallel(Unique):
         capacity: int | None = None,
         drop: str = "position",
     ) -> Work[Batch]:
-        """Start a ``dispatch``, and return at once. Leave the inputs alone until ``wait()``."""
+        """Start a ``dispatch``, and return at once. It copies the inputs, so they may be reused."""
         given = self._layer, x, topk_idx, topk_weights, scale, capacity, drop
-        return Work(self._state.start("dispatch", lambda: Dispatch(*given)))
+        return Work(self._state.start("dispatch", lambda: Dispatch(*given).copy_inputs()))
 
     def redispatch(self, x: Array, handle: Handle, *, scale: Array | None = None) -> Batch:
         """Send new ``[..., H]`` tokens along the routes of an earlier dispatch."""
@@ -196,8 +196,9 @@ class ExpertParallel(Unique):
         return self._state.run("combine", lambda call: Combine(*given).run(call))
 
     def start_combine(self, y: Array, handle: Handle, *, weighted: bool = True) -> Work[Array]:
-        """Start a ``combine``, and return at once. Do not write to ``y`` before ``wait()``."""
-        return Work(self._state.start("combine", lambda: Combine(self._layer, y, handle, weighted)))
+        """Start a ``combine``, and return at once. It copies ``y``, so that may be reused."""
+        given = self._layer, y, handle, weighted
+        return Work(self._state.start("combine", lambda: Combine(*given).copy_inputs()))
 
     def dispatch_backward(
         self, grad_rows: Array, handle: Handle, *, grad_weights: Array | None = None

@@ -41,7 +41,8 @@ def eager_combine(
             raise TypeError("batch is a handle; pass the whole batch that dispatch returned")
         if not isinstance(batch, Batch):
             raise TypeError(f"batch is of type {type(batch).__name__}; pass dispatch's result")
-        return Flagged(Combine(ep._layer, y, batch.handle, weighted), mine, None)
+        task = Combine(ep._layer, y, batch.handle, weighted)
+        return Flagged(task.copy_inputs() if started is True else task, mine, None)
 
     pending, token = Pending(state, "combine", prepare, started), None
     if tracking and isinstance(y, Tensor) and isinstance(batch, Batch):

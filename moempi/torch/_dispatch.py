@@ -50,7 +50,7 @@ class Request(NamedTuple):
     load: HostArray | None = None
     """As for ``Dispatch``."""
 
-    def task(self, tracking: bool, wanted: list[bool]) -> Flagged:
+    def task(self, tracking: bool, wanted: list[bool], copy: bool = False) -> Flagged:
         """``wanted`` says whether the tokens and the weights need gradients on this rank."""
         x, options = self.x, self.options
         check_tensor("x", x)
@@ -71,6 +71,7 @@ class Request(NamedTuple):
         task.counted, task.load = not recomputing(), self.load
         if self.load is not None:
             values["caller"] = "a MoE"
+        task = task.copy_inputs() if copy else task
         return Flagged(task, wanted, Signature(values) if values else None)
 
 
@@ -114,7 +115,8 @@ def eager_dispatch(request: Request, started: bool | Chain = False) -> Any:
     ep, x, _, weights, fp8, *_ = request
     state, tracking = state_of_layer(ep), torch.is_grad_enabled()
     mine = [tracking and needs_gradients(it) for it in (x, weights)]
-    pending = Pending(state, "dispatch", lambda: request.task(tracking, mine), started)
+    copy = started is True  # Nothing writes to the inputs of a chain.
+    pending = Pending(state, "dispatch", lambda: request.task(tracking, mine, copy), started)
     token = link = None
     arrived: list[Arrived] = []
     if tracking and isinstance(x, Tensor):

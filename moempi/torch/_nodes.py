@@ -79,7 +79,7 @@ class Chain:
                     job.join()
                 failed = [job for job in jobs if job.error is not None]
                 for job in failed:
-                    job.collected = True
+                    job.dismiss()
                 if failed:
                     failed[0].collect()
                 raise

@@ -66,7 +66,5 @@ def _can_overlap(request: Request) -> bool:
     state = request.ep._state
     if state.size == 1 or not state.can_start:
         return False
-    if request.x.is_cuda:
-        # DDP and FSDP launch NCCL calls for it, which ranks must not order differently from ours.
-        return not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    return len(state.topology.nodes) > 1  # Inside a node, the same cores would do the copying.
+    # On CPUs inside a node, the same cores would do the copying.
+    return request.x.is_cuda or len(state.topology.nodes) > 1

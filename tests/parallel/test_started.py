@@ -2,12 +2,17 @@
 
 import contextlib
 import gc
+import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import moempi
+from moempi.comm import _work
+from moempi.comm._work import Job
+from moempi.devices._lookup import device_of
 from tests.parallel.model import Model
 from tests.ranks import RANK, SIZE, WORLD, everywhere, on, several_ranks
 from tests.reference import assert_same
@@ -69,6 +74,72 @@ def test_rows_move_with_no_further_call(backend, group):
     while not barrier.Test():
         time.sleep(0.001)
     model.check_batch(work.wait(), model.x)
+
+
+@everywhere
+def test_inputs_may_be_refilled_before_the_wait(backend, group, monkeypatch):
+    """The progress thread is held back until they have been."""
+
+    def late(job, execute):
+        with gate:
+            run(job, execute)
+
+    def started_then_refilled(name, *arguments, **options):
+        arrays, copies = device_of(x=arguments[0]).arrays, []
+
+        def copy(value):
+            if not hasattr(value, "shape"):
+                return value
+            copies.append(arrays.duplicate(arrays.take(value)))
+            return arrays.give(copies[-1])
+
+        start, options = getattr(model.ep, f"start_{name}"), {k: copy(options[k]) for k in options}
+        with gate:
+            work = start(*map(copy, arguments), **options)
+            for it in copies:
+                arrays.copy(arrays.upload(np.zeros(it.shape, it.dtype)), it)
+        return work.wait()
+
+    model, gate, run = Model(TOKENS).join(backend, group), threading.Lock(), Job.run
+    monkeypatch.setattr(Job, "run", late)
+    model.call = started_then_refilled
+    model.dispatch(scale=model.weights)
+    model.combine()
+
+
+@on("cpu/shm", "emulated/nccl")
+def test_a_call_costs_the_same_however_many_are_outstanding(backend, group):
+    """Counted in lines of Python, with works that are held, failed or done."""
+
+    def count(frame, event, _):
+        lines.append(event)
+        return count if frame.f_code.co_filename == _work.__file__ else None
+
+    def lines_with(more):
+        for _ in range(more):
+            works.extend([ep.start_combine(y, handle), ep.start_combine(y, None)])
+            works.append(ep.start_combine(y, handle))
+            works[-1].wait()
+        ep.load()
+        lines.clear()
+        sys.settrace(count)
+        try:
+            work = ep.start_combine(y, handle)
+            ep.load()  # It looks for lost errors, as the progress thread does before each call.
+            work.wait()
+        finally:
+            sys.settrace(tracer)
+        return lines.count("line")
+
+    works, lines, tracer = [], [], sys.gettrace()
+    with group.split(RANK) as alone:
+        ep = moempi.ExpertParallel(1, alone)
+        batch = ep.dispatch(*map(backend.put, (np.ones(3), np.zeros(1, int), np.ones(1))))
+        y, handle = batch.x, batch.handle
+        assert lines_with(130) + 10 > lines_with(130)
+        for work in works[1::3]:
+            with pytest.raises(TypeError, match="handle is of type NoneType"):
+                work.wait()
 
 
 @everywhere

@@ -1,10 +1,14 @@
 """The started forms give the blocking forms' results and gradients."""
 
+import threading
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import moempi
+from moempi.comm._work import Job
+from moempi.devices._arrays import Arrays
 from moempi.torch import MoE, combine, dispatch, start_combine, start_dispatch
 
 pytestmark = pytest.mark.mpi
@@ -50,6 +54,32 @@ def test_a_pipeline_whose_ranks_wait_in_different_orders(group, device, fp8, rec
     )
     for got, want in zip(gradients(outs, problems), wanted, strict=True):
         assert torch.equal(got, want)
+
+
+def test_inputs_may_be_refilled_before_the_wait(group, device, monkeypatch):
+    def late(job, execute):
+        with gate:
+            run(job, execute)
+
+    def refilled(start, *arguments):
+        copies = [it.clone() if torch.is_tensor(it) else it for it in arguments]
+        with gate:
+            work = start(ep, *copies)
+            for it in filter(torch.is_tensor, copies):
+                it.data.zero_()
+        return work.wait()
+
+    ep, given = moempi.ExpertParallel(6, group), problem(group, device, 0)
+    gate, run, batch = threading.Lock(), Job.run, dispatch(ep, *given)
+    monkeypatch.setattr(Job, "run", late)
+    started = refilled(start_dispatch, *given)
+    assert torch.equal(refilled(start_combine, started.x, started), combine(ep, batch.x, batch))
+
+
+def test_a_moes_chunks_are_not_copied(group, monkeypatch):
+    monkeypatch.delattr(Arrays, "snapshot")
+    ep, x = moempi.ExpertParallel(6, group), problem(group, "cpu", 0)[0]
+    assert MoE(ep, 8, 2, lambda _: torch.nn.Tanh(), chunks=2)(x).shape == x.shape
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

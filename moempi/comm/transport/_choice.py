@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
-from moempi.comm import _library
+from moempi.comm import _launch_order, _library
 from moempi.comm.control._channel import Channel, log
 from moempi.comm.control._diagnosis import diagnose, make_report, name_ranks, shared
 from moempi.comm.transport import _nccl
@@ -30,6 +30,7 @@ class Facts(TypedDict):
     nccl_shares_gpus: bool
     cuda_aware: bool
     cuda_checked: bool
+    torch_nccl: bool
     gpu: str
 
 
@@ -44,6 +45,7 @@ def local_facts(runtime: Runtime, requested: str) -> Facts:
         and os.environ.get(_SHARING_VARIABLE) == "1",
         cuda_aware=_library.is_cuda_aware(),
         cuda_checked=_library.checks_cuda_at_run_time(),
+        torch_nccl=_launch_order.torch_may_use_nccl(),
         # NCCL takes ranks with different host ids to be on different machines.
         gpu=f"{runtime.identity()} {os.environ.get('NCCL_HOSTID', '')}".strip(),
     )
@@ -87,9 +89,9 @@ def _nccl_obstacle(facts: Mapping[int, Facts]) -> str | None:
 def candidates(requested: str, facts: Mapping[int, Facts]) -> list[str]:
     """The device transports to try, best first. Raises if the one asked for cannot be used."""
     if requested == "auto":
-        safe = (
-            ["nccl", "cuda-mpi"] if all(it["cuda_checked"] for it in facts.values()) else ["nccl"]
-        )
+        # CUDA-aware MPI and NCCL can each hold a GPU while they wait, and so deadlock each other.
+        direct = all(it["cuda_checked"] and not it["torch_nccl"] for it in facts.values())
+        safe = ["nccl", "cuda-mpi"] if direct else ["nccl"]
         return [*(name for name in safe if len(facts) > 1 and not obstacle(name, facts)), "mpi"]
     problem = obstacle(requested, facts)
     if problem:
@@ -146,7 +148,9 @@ def _why(name: str, requested: str, facts: Mapping[int, Facts], failures: list[E
         return "every rank can use NCCL" if name == "nccl" else "one rank sends nothing"
     reasons = [obstacle("nccl", facts) or str(failures[0])]
     if name == "mpi":
-        reasons.append(obstacle("cuda-mpi", facts) or "this MPI only knows how it was built")
+        beside_torch = any(it["torch_nccl"] for it in facts.values())
+        doubt = "is not safe beside torch's NCCL" if beside_torch else "only knows how it was built"
+        reasons.append(obstacle("cuda-mpi", facts) or f"this MPI {doubt}")
     return "; and ".join(reasons)
 
 
@@ -181,7 +185,9 @@ def _set_up(
     try:
         if name == "mpi" and name not in made:
             made[name] = StagedTransport(channel, runtime)
-        elif name == "nccl" and channel.rank == members[0]:
+        if name == "nccl" and len(members) > 1:
+            _launch_order.check(_nccl.load_nccl().get_version())
+        if name == "nccl" and channel.rank == members[0]:
             unique_id = _nccl.new_id()
     except Exception as error:
         problem = error

@@ -5,7 +5,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from moempi.comm import _launch_order
 from moempi.comm.control._channel import Channel, log
+from moempi.comm.transport import _nccl
 from moempi.comm.transport._choice import settle
 from moempi.comm.transport._interface import Block, Transport, Wait
 from moempi.comm.transport._mpi import HostTransport
@@ -27,6 +29,8 @@ class Transports:
         """Whether one of those has."""
         self._host = HostTransport(channel)
         self._gpu: str | None = None
+        self._nccl_version: int | None = None
+        """Set once NCCL carries rows to some other rank."""
         self._made: dict[str, Transport[Any]] = {}
         self._settled: dict[int | None, Transport[Any]] = {}
         """For device arrays: the whole group's under None, and before that, one for each peer."""
@@ -61,17 +65,30 @@ class Transports:
                 f"the arrays are on {device.place}, but this group is bound to {self._gpu}, where "
                 "its first call ran; make a Group for each GPU"
             )
+        if self._nccl_version is not None:
+            _launch_order.check(self._nccl_version)  # torch.distributed may have come up since.
+
+    def may_use_nccl(self, device: Device) -> bool:
+        """Whether a call on this device may launch NCCL work, now or once it has settled on it."""
+        if device.on_host or self._channel.size == 1:
+            return False
+        undecided = self.device_name is None and self.requested in ("auto", "nccl")
+        return undecided or self._nccl_version is not None
 
     def for_device(self, device: Device, peer: int | None = None) -> Transport[Any]:
         """The transport for a call that all ranks, or this one and ``peer``, have agreed on."""
         if device.on_host:
             return self._host
+        if self.may_use_nccl(device) and not self._channel.in_background:
+            _launch_order.take_turn(self._channel.life, device)
         transport = self._settled.get(None) or self._settled.get(peer)
         if transport is None:
             name, transport = settle(self._channel, device, self.requested, peer, self._made)
             self._settled[peer], self._gpu = transport, device.place
             if transport.returns_early:
                 self.unfinished.append(transport)
+            if name == "nccl" and self._channel.size > 1:
+                self._nccl_version = _nccl.load_nccl().get_version()
             if peer is None:
                 self.device_name = name
         return transport
