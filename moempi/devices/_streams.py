@@ -52,7 +52,7 @@ def not_capturable(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} waits for the GPU or for other ranks, so it cannot be captured in a CUDA graph; "
         "capture the calls of ep.fixed over 'nccl', or moe_permute and moe_unpermute with "
-        "check=False and a buffer size"
+        "check=False and host counts or a buffer size"
     )
 
 

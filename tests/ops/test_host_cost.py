@@ -38,7 +38,8 @@ def given(gpu):
 )
 def test_permute(gpu, given, options, waits, last):
     cost = cost_of(gpu.runtime, lambda: moempi.moe_permute(*given, **options))
-    assert (cost.queued, cost.waits, cost.steps[-1]) == (4, waits, last)
+    sends_counts = "tokens_per_expert" in options and not waits
+    assert (cost.queued, cost.waits, cost.steps[-1]) == (4 + sends_counts, waits, last)
     assert cost.steps[:3] == ["launch"] * 3
 
 

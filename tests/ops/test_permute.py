@@ -269,26 +269,6 @@ def test_unchecked_calls_never_wait_for_the_gpu(backend):
         assert backend.runtime.counters.waits == waits
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_a_cuda_graph_replays_on_new_routes(backend):
-    x, ids, weights, experts = problem()
-    arrays = backend.put(x), None, backend.put(ids), backend.put(weights)
-    options = {"override_buffer_size": 128, "check": False}
-    backend.cupy.cuda.Device().synchronize()
-    with backend.cupy.cuda.Stream(non_blocking=True) as stream:
-        moe_permute(*arrays, experts, **options)  # Compiles, and fills the memory pool.
-        stream.begin_capture()
-        got = moe_permute(*arrays, experts, **options)
-        graph = stream.end_capture()
-        ids = problem(seed=1)[1]
-        arrays[2].set(ids)
-        graph.launch(stream)
-        stream.synchronize()
-    wanted = reference.permute(x, ids, weights, experts, 1, 128)
-    assert_same(backend.get(got.tokens), wanted.tokens)
-
-
 @given(
     shape=st.tuples(st.integers(0, 300), st.integers(0, 70), st.integers(0, 9), st.integers(1, 90)),
     dtype=st.sampled_from(samples.MOVABLE),

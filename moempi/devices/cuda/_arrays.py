@@ -7,7 +7,7 @@ import numpy as np
 
 from moempi.devices._arrays import Arrays
 from moempi.devices._buffer import Array, Form, Shape
-from moempi.devices._dtypes import UINT8, DType, HostArray
+from moempi.devices._dtypes import INT32, UINT8, DType, HostArray
 from moempi.devices._streams import not_capturable
 from moempi.devices._strides import elements_are_distinct
 from moempi.devices.cuda._buffer import DeviceArray
@@ -24,9 +24,13 @@ from moempi.devices.cuda._streams import CudaStreams
 
 MAX_AXES = 64
 """Axes of extent 1 are left out, so no array that fits in memory has more."""
+INLINE_WORDS = 512
+"""How many int32 values one launch carries among its arguments. This mirrors arrays.cu."""
 
 _MAX_BYTES = 2**62
 _LAYOUT = np.dtype([("extents", np.int64, MAX_AXES), ("strides", np.int64, MAX_AXES)])
+_WORDS = np.dtype([("at", INT32, INLINE_WORDS)])
+_WRITE_WORDS = declare("arrays.cu", "write_words")
 _COPY_STRIDED = declare("arrays.cu", "copy_strided")
 _CONVERT_IDS = declare("arrays.cu", "convert_ids")
 _CONVERT = declare_formats("arrays.cu", "convert")
@@ -94,9 +98,23 @@ class CudaArrays(Arrays[DeviceArray]):
     def upload(self, values: HostArray, *, result: bool = False) -> DeviceArray:
         buffer = (self.result if result else self.empty)(values.shape, values.dtype)
         if values.nbytes:
-            staging = self.streams.pin(values)
+            staging = self._runtime.pinned(values.nbytes)
+            staging[:] = values.reshape(-1).view(np.uint8)
             self._runtime.copy(buffer.address, staging.ctypes.data, values.nbytes)
             self.streams.hold(staging)
+        return buffer
+
+    def upload_inline(self, values: HostArray) -> DeviceArray:
+        """A few integers as an int32 buffer, in a way that a CUDA graph can capture.
+
+        They travel as launches' arguments, of which a graph keeps its own copy. ``upload`` needs
+        pinned memory, whose allocation ends a capture in CUDA's global mode, which is torch's.
+        """
+        buffer = self.empty(values.shape, INT32)
+        for start in range(0, len(values), INLINE_WORDS):
+            part, words = values[start : start + INLINE_WORDS], np.zeros(1, _WORDS)
+            words["at"][0, : len(part)] = part
+            self.launch(_WRITE_WORDS, 1, BLOCK, buffer[start:], len(part), words)
         return buffer
 
     def download(self, buffer: DeviceArray) -> HostArray:

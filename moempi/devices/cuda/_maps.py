@@ -2,6 +2,7 @@
 
 from moempi.devices._dtypes import INT32
 from moempi.devices._kernels import Routes, RowLayout, RowMaps, Segments
+from moempi.devices._limits import MAX_ROWS
 from moempi.devices._streams import Readback
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._buffer import DeviceArray
@@ -48,14 +49,11 @@ def map_rows(
     maps = scratch.address + 4 * sort.words
     runs = maps + 8 * slots
     counts = PinnedReadback(gpu.streams, num_experts + SORT_FAULTS + 1) if tally else None
-    claims = None if claimed is None else gpu.streams.pin(claimed)
+    claims = None if claimed is None else arrays.upload_inline(claimed.clip(max=MAX_ROWS))
     given = (ids, id_code(ids.dtype), num_tokens, topk, num_experts, alignment, num_rows)
-    pinned = (None if claims is None else claims.ctypes.data, counts.address if counts else None)
-    sort.run(gpu, _LAY_OUT, scratch, *given, *pinned, maps, runs)
+    sort.run(gpu, _LAY_OUT, scratch, *given, claims, counts.address if counts else None, maps, runs)
     if counts is not None:
         counts.post()
-    if claims is not None:
-        gpu.streams.hold(claims)
 
     dense = arrays.result((num_tokens, num_experts), INT32)
     row_weights = arrays.result((num_rows,), weights.dtype)

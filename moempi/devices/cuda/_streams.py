@@ -4,8 +4,6 @@ import threading
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 
-import numpy as np
-
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.devices._streams import Event, Loan, Readback, Streams, not_capturable
@@ -54,12 +52,6 @@ class CudaStreams(Streams):
 
     def synchronize(self) -> None:
         self.runtime.synchronize()
-
-    def pin(self, values: HostArray) -> HostArray:
-        """A copy of contiguous values that the GPU can read. ``hold`` it once that is queued."""
-        memory = self.runtime.pinned(values.nbytes)
-        memory[:] = values.reshape(-1).view(np.uint8)
-        return memory
 
     def release_finished(self) -> None:
         busy = set()

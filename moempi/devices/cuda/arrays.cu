@@ -1,9 +1,11 @@
-// Copies that change an array's layout or dtype. A thread owns one vector, or one element.
+// Copies that change an array's layout or dtype, or come from a launch's own arguments. A thread
+// owns one vector, or one element.
 #include "floats.cuh"
 #include "ids.cuh"
 #include "vectors.cuh"
 
 constexpr int MAX_AXES = 64;
+constexpr int INLINE_WORDS = 512;
 
 // Innermost axis first. Extents count vectors, and strides bytes.
 struct Layout {
@@ -27,6 +29,14 @@ __global__ void copy_strided(u8* strided, void* packed, i64 size, i64 vector_wid
       else static_cast<V*>(packed)[i] = *there;
     });
   }
+}
+
+struct Words {
+  int at[INLINE_WORDS];
+};
+
+__global__ void write_words(int* out, i64 size, const Words words) {
+  for (i64 i = first_item(); i < size; i += item_stride()) out[i] = words.at[i];
 }
 
 template <class Format>

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(SORT_THREADS, 1)
 // last block has the totals, so it lays the rows out, a thread an expert at each step.
 __global__ void __launch_bounds__(SORT_THREADS, 1)
     lay_out(i64 stage, i64 chunk_size, void* scratch, const void* ids, i64 code, i64 num_tokens,
-            i64 topk, i64 num_experts, i64 alignment, i64 num_rows, const i64* claimed, i64* tally,
+            i64 topk, i64 num_experts, i64 alignment, i64 num_rows, const int* claimed, i64* tally,
             int* maps, int* runs) {
   const Chunk chunk(chunk_size, num_tokens, topk, num_experts, scratch);
   int* const position = maps + num_tokens * topk;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(SORT_THREADS, 1)
   for (i64 first = 0; first < num_experts; first += SORT_THREADS) {
     const i64 expert = first + threadIdx.x;
     i64 claim = 0;
-    if (expert < num_experts) claim = claimed ? clamped(claimed[expert], ROW_LIMIT) : counts[expert];
+    if (expert < num_experts) claim = claimed ? u32(claimed[expert]) : counts[expert];
     const Scan scan = scan_block((claim + alignment - 1) / alignment * alignment);
     if (expert < num_experts) {
       const i64 start = lesser(owned + scan.before, num_rows);
