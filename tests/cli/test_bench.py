@@ -53,6 +53,8 @@ def test_bytes_are_those_read_once_and_written(run):
     ranks, rows = run
     tokens = 24 * 130 * 2
     assert rows["permute"]["bytes"] == rows["unpermute"]["bytes"] == tokens + 8 * tokens
+    assert rows["dispatch_backward"]["bytes"] == tokens + 8 * tokens
+    assert rows["combine_backward"]["bytes"] == tokens + 2 * 8 * tokens
     assert rows["round_trip"]["bytes"] == 2 * rows["dispatch"]["bytes"]
     if ranks == 1:
         assert rows["dispatch"]["bytes"] == tokens + 8 * tokens
@@ -146,6 +148,7 @@ moempi.ExpertParallel.combine = combine
     [
         (("--tokens", "4,0"), "--tokens: got '0'; pass a whole number from 1 up"),
         (("--rows", "permit"), "--rows: got 'permit'; pass any of local, "),
+        (("--rows", "graph"), "the graph rows replay CUDA graphs; pass --device gpu"),
         (("--skew", "nan"), "--skew: got 'nan'"),
         (("--experts", "4"), "--topk is 8, but --experts is 4"),
         (("--plot", "no/such/folder.png"), "there is no folder no/such"),

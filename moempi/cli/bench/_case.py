@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import moempi
 from moempi.cli._text import Row
-from moempi.cli.bench._clock import Task
+from moempi.cli.bench._clock import Replay, Task
 from moempi.cli.bench._inputs import Inputs
+from moempi.comm._library import load_mpi
 
 
 @dataclass
@@ -33,16 +34,19 @@ class Case:
 Builder: TypeAlias = Callable[[Inputs, moempi.Group], Case]
 
 
-def measure(name: str, build: Builder, problem: Inputs, repeats: int) -> Row:
-    """Check a case, then take its time and its peak memory."""
+def measure(name: str, build: Builder, problem: Inputs, repeats: int, *, alone: bool) -> Row:
+    """Check a case, then take its time and its peak memory. ``alone``, each rank is a group."""
     rig = problem.rig
     # A group of its own, so that no other row's shared windows serve this one.
-    with moempi.Group(transport=rig.transport) as group:
+    with moempi.Group(load_mpi().COMM_SELF if alone else None, transport=rig.transport) as group:
         shared_before = rig.clock.shared_bytes()
         case = build(problem, group)
         rig.verify(name, case.check, case.run())
         peak = rig.clock.peak_bytes(case.run, shared_before)
-        tasks = {name: case.run, "copy": rig.copy_of(case.traffic), **case.rivals}
+        copy = rig.copy_of(case.traffic)
+        if isinstance(case.run, Replay):
+            copy = Replay(rig.arrays, copy)
+        tasks = {name: case.run, "copy": copy, **case.rivals}
         times = rig.race(tasks, repeats, None if case.latency else case.traffic)
     timing = times.pop(name)
     traffic = int(rig.gather(case.traffic).max())

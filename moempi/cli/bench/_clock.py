@@ -12,8 +12,22 @@ from typing import Any, TypeAlias
 import psutil
 
 import moempi
+from moempi.cli._arrays import Arrays
 
 Task: TypeAlias = Callable[[], Any]
+
+
+class Replay:
+    """A task that replays another's CUDA graph, and returns the result that this fills again."""
+
+    def __init__(self, arrays: Arrays, task: Task) -> None:
+        self._task = task  # It keeps the inputs, of which the graph has only the addresses.
+        task()  # Kernels are compiled and loaded outside the capture.
+        self._result, self._launch = arrays.capture(task)
+
+    def __call__(self) -> Any:
+        self._launch()
+        return self._result
 
 
 class HostClock:

@@ -1,14 +1,14 @@
 """``moempi bench``: check each call's result, then time it against a plain copy."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 
 from moempi.cli._job import CommandError, open_group, together
 from moempi.cli._options import add_plot
 from moempi.cli._pictures import check_plot
 from moempi.cli._text import Columns, Row, decimal, duration
-from moempi.cli.bench import _collectives, _host, _layer, _local
+from moempi.cli.bench import _collectives, _graph, _host, _layer, _local
 from moempi.cli.bench._case import Builder, measure
 from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._plot import plot
@@ -27,6 +27,8 @@ FAMILIES: dict[str, dict[str, Builder]] = {
         "unpermute": _local.unpermute,
         "permute_unchecked": partial(_local.permute, checked=False),
         "unpermute_unchecked": partial(_local.unpermute, checked=False),
+        "combine_backward": _local.combine_backward,
+        "dispatch_backward": _local.dispatch_backward,
         "number_count": _local.number_count,
         "assign_pos": _local.assign_pos,
         "prune": _local.prune,
@@ -54,8 +56,8 @@ FAMILIES: dict[str, dict[str, Builder]] = {
     },
 }
 ROWS = {name: build for family in FAMILIES.values() for name, build in family.items()}
-_GROUPS: dict[str, Iterable[str]] = {**FAMILIES, "host": _host.CALLS}
-"""What ``--rows`` takes besides a row's name. The host's rows run only when asked for."""
+_GROUPS: dict[str, Iterable[str]] = {**FAMILIES, "graph": _graph.ROWS, "host": _host.CALLS}
+"""What ``--rows`` takes besides a row's name. The last two run only when asked for."""
 
 _NOTES = {
     "host_only": "host side only, no GPU figure",
@@ -80,7 +82,7 @@ _COLUMNS: Columns = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser)
-    add_timing_arguments(parser, [*_GROUPS, *ROWS, *_host.CALLS])
+    add_timing_arguments(parser, [*_GROUPS, *ROWS, *_graph.ROWS, *_host.CALLS])
     add_plot(parser.add_argument, "the results")
 
 
@@ -90,9 +92,12 @@ def execute(args: argparse.Namespace) -> int:
             plan = _plan(workloads(args), args.rows or list(FAMILIES))
             if args.plot and group.rank == 0:
                 check_plot(args.plot)
-            if args.plot and any(name in _host.CALLS for _, names in plan for name in names):
+            if args.plot and _asks_for(plan, _host.CALLS):
                 raise CommandError("--plot draws bandwidths, and the host's rows have none")
         rig = Rig(group, args.device)
+        with together(group):
+            if rig.arrays.name != "gpu" and _asks_for(plan, _graph.ROWS):
+                raise CommandError("the graph rows replay CUDA graphs; pass --device gpu")
         rows = _measure_all(rig, plan, args.repeats)
         run = rig.describe(workload for workload, _ in plan) | {"repeats": args.repeats}
         with together(group):
@@ -113,6 +118,18 @@ def _plan(sweep: list[Workload], asked: list[str]) -> list[tuple[Workload, list[
     return [*plan, (_layer.ONE_TOKEN, single)] if single else plan
 
 
+def _asks_for(plan: list[tuple[Workload, list[str]]], rows: Container[str]) -> bool:
+    return any(name in rows for _, names in plan for name in names)
+
+
+def _measure(name: str, problem: Inputs, repeats: int) -> Row:
+    if name in _host.CALLS:
+        return _host.measure_host(name, problem, repeats)
+    if name in _graph.ROWS:
+        return measure(name, _graph.ROWS[name], problem, repeats, alone=True)
+    return measure(name, ROWS[name], problem, repeats, alone=name in FAMILIES["local"])
+
+
 def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int) -> list[Row]:
     for workload, names in plan:
         rig.check_memory(workload, copies=6 if "backward" in names else 4)
@@ -123,10 +140,7 @@ def _measure_all(rig: Rig, plan: list[tuple[Workload, list[str]]], repeats: int)
             problem = Inputs(rig, workload)
             for name in names:
                 bar.set_description(name)
-                if name in ROWS:
-                    rows.append(row := measure(name, ROWS[name], problem, repeats))
-                else:
-                    rows.append(row := _host.measure_host(name, problem, repeats))
+                rows.append(row := _measure(name, problem, repeats))
                 if (first := firsts.setdefault(name, row)) is not row:
                     row["time_growth"] = row["seconds"] / first["seconds"]
                     if row.get("peak_bytes") and first["peak_bytes"]:

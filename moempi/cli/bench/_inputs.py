@@ -109,6 +109,16 @@ class Inputs:
 
         self.expect_each(what, got, self.host_x.shape, sums, tolerance)
 
+    def expect_squares(self, what: str, got: Array) -> None:
+        """Check that each slot has its token's dot product with itself, to rounding."""
+
+        def squares(at: slice) -> HostArray:
+            x = self.host_x[at].astype(wide_float(self.host_x.dtype))
+            sums: HostArray = np.square(x).sum(axis=1, keepdims=True)
+            return sums.repeat(self.workload.topk, axis=1).astype(np.float32)
+
+        self.expect_each(what, got, self.host_ids.shape, squares, 1e-4)
+
     def expect_gate(self, ids: Array, weights: Array, *, normalize: bool) -> None:
         scores = np.exp(self.logits.astype(np.float64))
         scores /= scores.sum(axis=1, keepdims=True)

@@ -8,10 +8,11 @@ import numpy as np
 
 import moempi
 from moempi.cli.bench._case import Case
+from moempi.cli.bench._clock import Replay
 from moempi.cli.bench._inputs import Inputs
 from moempi.cli.bench._workload import PRESETS
 from moempi.comm._library import load_mpi
-from moempi.devices._dtypes import BFLOAT16, HostArray, wide_float
+from moempi.devices._dtypes import BFLOAT16
 from moempi.devices._kernels import metadata_width
 from moempi.parallel._batch import Batch
 
@@ -77,9 +78,8 @@ def round_trip_fixed(p: Inputs, group: moempi.Group, *, roomy: bool = False) -> 
 
     rivals, results = {}, []
     if not p.rig.on_host and (group.size == 1 or group.device_transport == "nccl"):
-        replayed, rivals["graph"] = arrays.capture(run)
-        rivals["graph"]()
-        results.append(replayed)
+        rivals["graph"] = Replay(arrays, run)
+        results.append(rivals["graph"]())
 
     def check(result: tuple[Batch, Any]) -> None:
         for batch, out in result, *results:
@@ -127,8 +127,7 @@ def dispatch_fp8(p: Inputs, group: moempi.Group) -> Case:
 def backward(p: Inputs, group: moempi.Group) -> Case:
     """The gradients of a round trip's tokens and weights, with the tokens as its result's."""
     ep = moempi.ExpertParallel(p.workload.experts, group)
-    batch, dtype = ep.dispatch(p.x, p.ids, p.weights), p.host_x.dtype
-    wide = wide_float(dtype)
+    batch = ep.dispatch(p.x, p.ids, p.weights)
 
     def forward() -> Any:
         fresh = ep.dispatch(p.x, p.ids, p.weights)
@@ -138,13 +137,9 @@ def backward(p: Inputs, group: moempi.Group) -> Case:
         grad_y, grad_weights = ep.combine_backward(p.x, batch.x, batch.handle)
         return ep.dispatch_backward(grad_y, batch.handle)[0], grad_weights
 
-    def squares(at: slice) -> HostArray:
-        sums: HostArray = np.square(p.host_x[at].astype(wide)).sum(axis=1, keepdims=True)
-        return sums.repeat(p.workload.topk, axis=1).astype(np.float32)
-
     def check(result: tuple[Any, Any]) -> None:
         p.expect_sums("the tokens' gradients", result[0], p.host_weights, by_rank=True, early=True)
-        p.expect_each("the weights' gradients", result[1], p.host_ids.shape, squares, 1e-4)
+        p.expect_squares("the weights' gradients", result[1])
 
     case = _case(p, run, check, journeys=2)
     traffic = case.traffic + len(p.arriving) * p.workload.row_bytes  # The rows are read again.

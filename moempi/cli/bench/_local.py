@@ -1,4 +1,4 @@
-"""The rows for one rank's operators."""
+"""The rows for one rank's operators, and for the backward calls of a layer of one rank."""
 
 from typing import Any
 
@@ -49,6 +49,35 @@ def unpermute(
     return Case(run, check, p.traffic(len(y)))
 
 
+def combine_backward(p: Inputs, group: moempi.Group) -> Case:
+    """With the tokens as the result's gradient, and experts that return their rows."""
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    batch, slots, dtype = ep.dispatch(p.x, p.ids, p.weights), p.own_slots, p.host_x.dtype
+
+    def scaled(at: slice) -> HostArray:
+        rows = p.host_x[slots[at] // p.workload.topk].astype(wide_float(dtype))
+        rows *= p.host_weights.take(slots[at])[:, None]
+        return rows.astype(dtype)
+
+    def check(result: tuple[Any, Any]) -> None:
+        p.expect_each("the rows' gradients", result[0], (len(slots), p.workload.width), scaled)
+        p.expect_squares("the weights' gradients", result[1])
+
+    traffic = p.traffic(2 * len(slots))
+    return Case(lambda: ep.combine_backward(p.x, batch.x, batch.handle), check, traffic)
+
+
+def dispatch_backward(p: Inputs, group: moempi.Group) -> Case:
+    """With the experts' rows as their own gradient."""
+    ep = moempi.ExpertParallel(p.workload.experts, group)
+    batch, ones = ep.dispatch(p.x, p.ids, p.weights), np.ones_like(p.host_weights)
+    return Case(
+        lambda: ep.dispatch_backward(batch.x, batch.handle)[0],
+        lambda result: p.expect_sums("the tokens' gradients", result, ones, by_rank=False),
+        p.traffic(len(p.own_slots)),
+    )
+
+
 def gate_traffic(p: Inputs) -> int:
     return p.logits.nbytes + p.host_ids.nbytes + p.host_weights.nbytes
 
@@ -97,7 +126,7 @@ def quantize(p: Inputs, group: moempi.Group) -> Case:
     codes, scales = plain_fp8(p.host_x)
 
     def check(result: Any) -> None:
-        p.expect("the values", result.q.view(np.uint8), codes)
+        p.expect("the values", p.rig.arrays.get(result.q).view(np.uint8), codes)
         p.expect("the scales", result.scale, scales)
 
     traffic = p.traffic(0) + codes.nbytes + scales.nbytes

@@ -51,7 +51,7 @@ def _curves(figure: Any, rows: Sequence[Row], size: str) -> None:
     times, ratios = figure.subplots(1, 2)
     for index, name in enumerate(dict.fromkeys(row["name"] for row in rows)):
         own = sorted((row for row in rows if row["name"] == name), key=lambda row: row[size])
-        sizes, style = [row[size] for row in own], f"C{index % 10}{'os^'[index // 10]}-"
+        sizes, style = [row[size] for row in own], f"C{index % 10}{'os^v'[index // 10]}-"
         times.plot(sizes, [row["seconds"] * 1e3 for row in own], style, label=name)
         ratios.plot(sizes, [row["over_copy"] for row in own], style)
     ratios.axhline(1, color="0.5", linestyle="--", linewidth=1)
