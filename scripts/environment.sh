@@ -75,16 +75,25 @@ install_checkout() {
     touch "${stamps[@]}"
 }
 
+has_wheel() { compgen -G "$venv/lib/python*/site-packages/$1-*.dist-info" >/dev/null; }
+
 # The extras for this machine's GPU, if it has one. CUDA 13 needs driver 580 and Turing or later.
+# NCCL's wheels for CUDA 12 and 13 own the same file, so one that PyTorch has brought must stay.
 gpu_extras() {
-    local found
+    local found cuda
     found=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null) ||
         return 0
-    awk -F', *' 'NR == 1 { v = $1 + 0 >= 580 && $2 + 0 >= 7.5 ? 13 : 12; print "cuda" v ",nccl" v }' \
-        <<<"$found"
+    cuda=$(awk -F', *' 'NR == 1 { print ($1 + 0 >= 580 && $2 + 0 >= 7.5 ? 13 : 12) }' <<<"$found")
+    [[ $cuda ]] || return 0
+    if has_wheel nvidia_nccl_cu13; then
+        ((cuda == 13)) || die "$venv has packages for CUDA 13, such as PyPI's torch, but this" \
+            "driver or GPU needs CUDA 12; set MOEMPI_VENV to a new folder, and give that a" \
+            "PyTorch that is built for CUDA 12"
+    elif has_wheel nvidia_nccl_cu12; then
+        cuda=12
+    fi
+    echo "cuda$cuda,nccl$cuda"
 }
-
-has_wheel() { compgen -G "$venv/lib/python*/site-packages/$1-*.dist-info" >/dev/null; }
 
 # Whether the mpiexec on the PATH belongs to the library that mpi4py finds.
 system_mpi_works() {
@@ -117,7 +126,7 @@ provide_mpi() {
 # enter_environment EXTRAS: install the checkout, an MPI and CuPy as needed, and put them first.
 enter_environment() {
     local extras
-    extras=$1,$(gpu_extras)
+    extras=$1,$(gpu_extras) || exit
     extras=${extras#,}
     extras=${extras%,}
     allow_local_ranks

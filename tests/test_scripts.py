@@ -90,6 +90,20 @@ def test_a_gpu_brings_the_cupy_that_suits_it(machine, gpu, cuda):
     assert machine.calls("-m pip")[0].endswith(f"[test,cuda{cuda},nccl{cuda}]")
 
 
+def test_the_nccl_that_torch_has_brought_is_never_overwritten(machine):
+    packages = machine.folder / "lib/python3/site-packages"
+    (wheel := packages / "nvidia_nccl_cu12-2.27.5.dist-info").mkdir()
+    machine.add("nvidia-smi", "echo 580.65.06, 9.0")
+    machine.run("test.sh")
+    assert machine.calls("-m pip")[0].endswith("[test,cuda12,nccl12]")
+
+    wheel.rename(packages / "nvidia_nccl_cu13-2.28.9.dist-info")
+    machine.add("nvidia-smi", "echo 550.54.15, 9.0")
+    result = machine.run("run.sh")
+    assert (result.returncode, machine.calls("-m pip")) == (1, [])
+    assert "PyTorch that is built for CUDA 12" in result.stderr
+
+
 @pytest.mark.parametrize(("status", "wheel"), [(0, False), (1, True)])
 def test_the_mpich_wheel_stands_in_only_for_a_missing_mpi(machine, status, wheel):
     (machine.folder / "lib/python3/site-packages/mpich-5.dist-info").rmdir()

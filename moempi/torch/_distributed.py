@@ -19,6 +19,7 @@ from moempi.comm._group import Group, as_timeout, state_of, world
 from moempi.comm._launcher import only_torch_knows_the_world, torch_world
 from moempi.comm._library import check_launcher, library_name, load_mpi
 from moempi.comm._subgroups import subgroup
+from moempi.comm.transport._nccl_wheels import nccl_clash
 from moempi.devices.cpu._threads import thread_count
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def init_process_group(backend: str | None = None) -> Group:
         if was_up:
             _check_ranks()
         name = dist.get_backend_config() if was_up else backend or _default_backend()
+        if "nccl" in name.lower() or not (backend or was_up):
+            _check_nccl()
         status = "up" if was_up else "not up"
         call.agree(signature={"torch.distributed": status, "backend": name}, last=True)
         return name, list(call.channel.allgather(socket.gethostname()))
@@ -177,6 +180,12 @@ def _check_backend(backend: object) -> None:
             )
     elif not all(name in dist.Backend.backend_list and _available(name) for name in names):
         raise ValueError(f"backend is {backend!r}, which this PyTorch lacks; pass None or 'gloo'")
+
+
+def _check_nccl() -> None:
+    # Unlike is_available, device_count also sees a card whose driver is too old for this torch.
+    if (clash := nccl_clash()) and torch.cuda.device_count():
+        raise RuntimeError(f"{clash}. To run on CPUs, pass backend='gloo'")
 
 
 def _available(name: str) -> bool:

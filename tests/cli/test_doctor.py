@@ -12,6 +12,7 @@ from moempi.comm.transport import _mpi, _nccl, _window
 from moempi.devices.cuda import _cupy
 from tests.backends import Gpu
 from tests.jobs import describe, run_job
+from tests.wheels import CLASH, install, see_only
 
 WORLD = MPI.COMM_WORLD
 LAST = WORLD.rank == WORLD.size - 1
@@ -48,6 +49,11 @@ class TestOnTheHost:
         together = len({it["node"] for it in data["ranks"]}) < WORLD.size
         assert data["transports"]["shm"]["usable"] == together
         assert data["chosen"]["host"]["transport"] == ("shm" if together else "mpi")
+
+    def test_two_wheels_of_nccl_on_one_rank(self, doctor, monkeypatch, tmp_path):
+        install(tmp_path, *CLASH if LAST else ())
+        see_only(monkeypatch, tmp_path)
+        assert "both own libnccl.so.2" in said(doctor("--device", "cpu"), "warning", "nccl")
 
     def test_bad_settings_on_one_rank(self, doctor, monkeypatch):
         if LAST:

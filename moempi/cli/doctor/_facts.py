@@ -14,6 +14,7 @@ from moempi.cli._arrays import Arrays
 from moempi.cli._caches import unwritable_caches
 from moempi.cli._text import version_of
 from moempi.comm import _group
+from moempi.comm.transport._nccl_wheels import nccl_clash
 from moempi.devices._lookup import device_of
 from moempi.devices.cpu._threads import allowed_cores, thread_count
 from moempi.devices.cuda import _cupy
@@ -55,6 +56,7 @@ class Rank(TypedDict):
     bad_settings: list[str]
     unwritable_caches: dict[str, str]
     """Each such folder, by the variable that moves it."""
+    nccl_clash: str | None
     cupy: bool
     has_card: bool
     visible_gpus: int
@@ -87,6 +89,7 @@ def look_around() -> Rank:
         settings={k: v[:100] for k, v in os.environ.items() if k.startswith("MOEMPI_")},
         bad_settings=_bad_settings(),
         unwritable_caches={k: v[:_LONGEST] for k, v in unwritable_caches(gpu=visible > 0).items()},
+        nccl_clash=nccl_clash(),
         cupy=cupy is not None,
         has_card=any(Path("/dev").glob("nvidia[0-9]*")),
         visible_gpus=visible,

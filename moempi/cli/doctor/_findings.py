@@ -77,6 +77,9 @@ def _of_rank(rank: Rank, device: str, others_have_gpus: bool) -> Iterator[Findin
             "a writable folder"
         )
         yield Finding("warning", "cache", message)
+    if rank["nccl_clash"]:
+        harmless = device == "cpu" or not (rank["has_card"] or rank["visible_gpus"])
+        yield Finding("warning" if harmless else "error", "nccl", rank["nccl_clash"])
     if rank["no_gpu"] and device != "cpu":
         if device == "gpu" or rank["visible_gpus"]:
             yield Finding("error", "gpu", rank["no_gpu"])
