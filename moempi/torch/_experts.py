@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from moempi.parallel._batch import Batch
-from moempi.torch._ranks import is_sharded
 
 
 class SeparateExperts(nn.ModuleDict):
@@ -60,21 +59,3 @@ def name_for(experts: nn.Module, local_experts: list[int]) -> str:
     if local_experts and local_experts[-1] - local_experts[0] == len(local_experts) - 1:
         return f"experts_{local_experts[0]}to{local_experts[-1]}"
     return "_".join(["experts", *map(str, local_experts)])
-
-
-def logits_of(router: nn.Module, tokens: Tensor, num_experts: int) -> Tensor:
-    """In float32 at least, since rounding would change the choice of experts."""
-    parameters = {name: it for name, it in router.named_parameters() if it.is_floating_point()}
-    dtypes = [it.dtype for it in parameters.values()] or [tokens.dtype]
-    wide = torch.float64 if torch.float64 in dtypes else torch.float32
-    widened = {
-        name: it.to(wide)
-        for name, it in parameters.items()
-        if it.dtype != wide and not is_sharded(it)
-    }
-    # The experts get the same tokens, so a router of the user's must not write to them.
-    x = tokens.to(wide, copy=type(router) is not nn.Linear)
-    with torch.autocast(tokens.device.type, enabled=False):
-        logits: Tensor = torch.func.functional_call(router, widened, (x,)) if widened else router(x)
-    check_result("router", logits, (len(tokens), num_experts))
-    return logits.to(wide)

@@ -205,4 +205,6 @@ def _norms(tensors: list[Tensor], order: float, like: Tensor) -> Tensor:
 
 def _multiply(tensors: list[Tensor], factor: Tensor) -> None:
     for kind in _by_kind(tensors):
-        torch._foreach_mul_(kind, factor.to(kind[0].device))
+        # On a GPU, a factor of another dtype would cost a launch for each tensor.
+        like = kind[0].device if kind[0].is_cpu else kind[0]
+        torch._foreach_mul_(kind, factor.to(like))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moempi.devices._streams import not_capturable
+from moempi.torch._compat import host_op
 from moempi.torch._ranks import node
 
 _ALIGNMENT = 16
@@ -139,13 +140,9 @@ class _Linear(torch.autograd.Function):
         return grad_rows, None, None, *grad_weights
 
 
-_linear_op = torch.library.custom_op("moempi::grouped_linear", _linear, mutates_args=())
-_rows_op = torch.library.custom_op(
-    "moempi::grouped_linear_rows_backward", _rows_backward, mutates_args=()
-)
-_weights_op = torch.library.custom_op(
-    "moempi::grouped_linear_weights_backward", _weights_backward, mutates_args=()
-)
+_linear_op = host_op("moempi::grouped_linear")(_linear)
+_rows_op = host_op("moempi::grouped_linear_rows_backward")(_rows_backward)
+_weights_op = host_op("moempi::grouped_linear_weights_backward")(_weights_backward)
 
 
 @_linear_op.register_fake

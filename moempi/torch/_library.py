@@ -21,6 +21,7 @@ from moempi.parallel._combine import Combine
 from moempi.parallel._layer import ExpertParallel, numbered
 from moempi.parallel._plan import Handle
 from moempi.torch._combine import backward_task
+from moempi.torch._compat import host_op
 from moempi.torch._dispatch import SUMMABLE, Arrived, LinkedBatch, Request
 from moempi.torch._nodes import Flagged, operation_name
 from moempi.torch._ranks import eager, errors_shared
@@ -123,7 +124,7 @@ def _on_host(numbers: HostArray) -> Tensor:
     return torch.tensor(numbers, device="cpu")
 
 
-@torch.library.custom_op("moempi::dispatch", mutates_args=())
+@host_op("moempi::dispatch")
 def _dispatch(
     x: Tensor,
     topk_idx: Tensor,
@@ -192,7 +193,7 @@ def _dispatch_gradients(
 _dispatch.register_autograd(_dispatch_gradients, setup_context=_setup_dispatch)
 
 
-@torch.library.custom_op("moempi::dispatch_backward", mutates_args=())
+@host_op("moempi::dispatch_backward")
 def _dispatch_backward(
     grad_rows: Tensor | None,
     grad_weights: Tensor | None,
@@ -222,7 +223,7 @@ def _(*given: Any) -> tuple[Tensor, ...]:
     return grad_x, link.new_empty(link.shape), handle.new_empty(0, dtype=torch.get_default_dtype())
 
 
-@torch.library.custom_op("moempi::combine", mutates_args=())
+@host_op("moempi::combine")
 def _combine(
     y: Tensor, link: Tensor, layer: Tensor, handle: Tensor, weighted: bool, tracking: bool
 ) -> Tensor:
@@ -253,7 +254,7 @@ def _combine_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
 _combine.register_autograd(_combine_gradients, setup_context=_setup_combine)
 
 
-@torch.library.custom_op("moempi::combine_backward", mutates_args=())
+@host_op("moempi::combine_backward")
 def _combine_backward(
     grad_out: Tensor, y: Tensor | None, link: Tensor, handle: Tensor, rows: int
 ) -> tuple[Tensor, Tensor]:

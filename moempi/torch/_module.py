@@ -19,7 +19,7 @@ from moempi.parallel._batch import Batch
 from moempi.parallel._layer import ExpertParallel
 from moempi.torch import _start
 from moempi.torch._dispatch import SUMMABLE, Request
-from moempi.torch._experts import SeparateExperts, check_module, like_rows, logits_of, name_for
+from moempi.torch._experts import SeparateExperts, check_module, like_rows, name_for
 from moempi.torch._gate import topk_gate
 from moempi.torch._grouped import GroupedSwiGLU, holder_of
 from moempi.torch._losses import Routed
@@ -34,6 +34,7 @@ from moempi.torch._ranks import (
     state_of_layer,
 )
 from moempi.torch._rebalance import Optimizers, rebalance, register
+from moempi.torch._router import logits_of
 from moempi.torch._wrappers import check_wrappers, left_alone
 
 _GATE_OPTIONS = tuple(name for name in DEFAULTS if name != "bias")

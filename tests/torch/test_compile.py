@@ -156,3 +156,10 @@ def test_opcheck_of_the_collective_ops(device, group, monkeypatch):
     verdicts += [opcheck(OPS.combine_backward, (x.detach(), rows, link, handle, len(rows)))]
     verdicts += [opcheck(OPS.combine, (rows.requires_grad_(), link, layer, handle, True, True))]
     assert {it for verdict in verdicts for it in verdict.values()} == {"SUCCESS"}
+
+
+def test_no_cuda_graph_holds_an_op_that_needs_the_host():
+    unsafe = {it: torch.Tag.cudagraph_unsafe in getattr(OPS, it).default.tags for it in OPS}
+    assert not unsafe.pop("topk_gate")
+    assert len(unsafe) == 7
+    assert all(unsafe.values())

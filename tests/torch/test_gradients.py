@@ -7,7 +7,14 @@ from torch import nn
 
 import moempi
 from moempi.comm._collective import Collective
-from moempi.torch import MoE, _reduce, average_gradients, clip_grad_norm_, expert_parameters
+from moempi.torch import (
+    MoE,
+    _gradients,
+    _reduce,
+    average_gradients,
+    clip_grad_norm_,
+    expert_parameters,
+)
 from tests.torch.dense import normal
 
 pytestmark = pytest.mark.mpi
@@ -158,3 +165,14 @@ def test_one_experts_overflow_makes_every_optimizer_skip(bad, device, group):
     scaler.update()
     assert scaler.get_scale() == 2
     assert all(map(torch.equal, layer.parameters(), before))
+
+
+def test_a_gpus_factor_has_the_gradients_dtype_as_the_fast_foreach_needs(monkeypatch):
+    seen, dtypes = [], [torch.bfloat16, torch.float32]
+    monkeypatch.setattr(
+        torch, "_foreach_mul_", lambda grads, by: seen.append((len(grads), by.dtype))
+    )
+    _gradients._multiply(
+        [torch.ones(3, dtype=it, device="meta") for it in dtypes * 2], torch.ones(())
+    )
+    assert seen == [(2, it) for it in dtypes]
