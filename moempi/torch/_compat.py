@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 
-def host_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+def host_op(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
     """``custom_op`` for a call that needs the host, so that no CUDA graph may hold it.
 
     Before torch 2.8, which has the tag, a host tensor among its inputs rules the whole graph out.
     """
     tags: Any = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
-    return torch.library.custom_op(name, mutates_args=(), **tags)
+    return lambda function: torch.library.custom_op(name, function, mutates_args=(), **tags)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from moempi.torch._compat import has_hooks
 from moempi.torch._experts import check_result
-from moempi.torch._ranks import is_sharded
+from moempi.torch._ranks import is_sharded, node
 
 
 def logits_of(router: nn.Module, tokens: Tensor, num_experts: int) -> Tensor:
@@ -24,7 +24,7 @@ def logits_of(router: nn.Module, tokens: Tensor, num_experts: int) -> Tensor:
     with torch.autocast(tokens.device.type, enabled=False):
         if type(router) is nn.Linear and tokens.dtype != wide and not has_hooks(router):
             weight, bias = (widened.get(it, getattr(router, it)) for it in ("weight", "bias"))
-            logits = _WideLinear.apply(tokens, weight, bias)
+            logits = node(_WideLinear, tokens, weight, bias)
         else:
             # The experts get the same tokens, so a router of the user's must not write to them.
             x = tokens.to(wide, copy=type(router) is not nn.Linear)
