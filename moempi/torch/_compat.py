@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._library.custom_ops import CustomOpDef
 
 
-def host_op(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+def host_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
     """``custom_op`` for a call that needs the host, so that no CUDA graph may hold it.
 
     Before torch 2.8, which has the tag, a host tensor among its inputs rules the whole graph out.
