@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moempi.devices._dtypes import BFLOAT16, FLOAT16
-from moempi.devices.cuda._launch import Tuning
+from moempi.devices.cuda._launch import Tuning, tuned
 from tests.devices.rig import FLOATS, assert_same, garbage, random_bits, untouched
 
 BUSY_TEAMS = Tuning().busy_teams
@@ -179,6 +179,14 @@ def test_scatters_gradients(rig, rng, dtype, width, offset):
     source, (rows, labels) = spread(rng, (13, width), dtype), scattering(rng, 13, 3)
     check_gradient(rig, rng, source, rows, None, None, len(labels), offset)
     check_gradient(rig, rng, source, rows, garbage(rng, 13, 13), labels, len(labels), offset)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 4])
+@pytest.mark.parametrize("topk", [1, 4, 7, 35])
+def test_gradients_do_not_depend_on_the_slots_that_a_warp_takes(rig, rng, topk, slots):
+    source, (rows, labels) = spread(rng, (4, 1032), BFLOAT16), scattering(rng, 4, topk)
+    with tuned(busy_teams=1, gradient_slots=slots):
+        check_gradient(rig, rng, source, rows, None, labels, len(labels))
 
 
 @pytest.mark.parametrize(("num_tokens", "topk", "num_rows"), [(0, 2, 5), (3, 0, 5), (3, 2, 0)])

@@ -48,6 +48,10 @@ def workload(device):
         bad[token, 1] = 600
         given = maps.dense, up(bad), maps.weights
         yield up(device.kernels.unpermute(source, *given, None, out, True)[1].wait())
+    gradients = up(np.zeros((2, 300))), up(np.zeros(2))
+    given = up(random.random((1, 300))), up(np.int32([[1, 0]])), None, None, up(np.ones(2))
+    device.kernels.scatter_gradient(*given, up(random.random((2, 300))), *gradients)
+    yield from gradients
     logits, bias = up(random.random((5, 96), np.float32)), up(random.random(96, np.float32))
     yield from device.kernels.topk_gate(logits, bias, GateOptions(40, False, True, 4, 2, 2), 1.0)
     segments = Segments(up(np.int32([0, 700])), up(np.int32([700, 300])))

@@ -95,6 +95,8 @@ class Tuning(NamedTuple):
     """The most vectors that a thread copies at once: 1, 2 or 4."""
     reduce_depth: int = 2
     """The most vectors that a thread sums at once: 1 or 2."""
+    gradient_slots: int = 4
+    """The most slots for which a warp loads a token's gradient once: 1, 2 or 4."""
     max_blocks: int = 1 << 20
     """Kernels loop over what a grid of this size leaves."""
     one_block_slots: int = 2048

@@ -21,6 +21,7 @@ ROW_THREADS = 128
 MOVE_DEPTH = 4
 REDUCE_DEPTH = 2
 PADDING_ROWS = 16
+GRADIENT_SLOTS = 4
 
 _SCATTER_ROWS = declare("move_rows.cu", "scatter_rows")
 _GATHER_ROWS = declare("move_rows.cu", "gather_rows")
@@ -121,18 +122,27 @@ def scatter_gradient(
     out: DeviceArray,
     dots: DeviceArray,
 ) -> None:
-    num_rows = len(out)
+    num_rows, (num_tokens, topk) = len(out), rows.shape
     if not num_rows:
         return
-    length, width = _vectors(source, y, out)
-    lanes = WARP * source.dtype.itemsize // width
-    block = (lanes, ROW_THREADS // lanes)
-    blocks = blocks_for(rows.size if labels is None else max(rows.size, num_rows), block[1])
+    job_slots = slots_a_warp(num_tokens, topk)
+    token_jobs = -(-topk // job_slots)
+    padding_jobs = 0 if labels is None else -(-num_rows // job_slots)
+    jobs = padding_jobs + num_tokens * token_jobs
     arguments = (
-        *(source, y, out, length, width, len(source), num_rows),
-        *(rows, rows.size, rows.shape[1], index, labels, weights, dots),
+        *(source, y, out, *_vectors(source, y, out), len(source), num_rows, rows, topk),
+        *(job_slots, token_jobs, jobs, index, labels, padding_jobs, weights, dots),
     )
-    gpu.launch(_SCATTER_GRADIENT[source.dtype], blocks, block, *arguments)
+    gpu.launch(_SCATTER_GRADIENT[source.dtype], blocks_for(jobs, 1), (WARP,), *arguments)
+
+
+@planned
+def slots_a_warp(num_tokens: int, topk: int) -> int:
+    """A dot product's order keeps a row in one warp, so few tokens are cut finer by their slots."""
+    slots = min(GRADIENT_SLOTS, tuning().gradient_slots)
+    while slots > 1 and num_tokens * -(-topk // slots) < tuning().busy_teams:
+        slots //= 2
+    return slots
 
 
 def _vectors(first: DeviceArray, *others: DeviceArray) -> tuple[int, int]:
