@@ -1,13 +1,14 @@
 """Launch the FP8 kernels."""
 
 from moempi.devices._dtypes import INT32, DType
-from moempi.devices._fp8_format import SPAN, scale_layout
+from moempi.devices._fp8_format import scale_layout
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._buffer import DeviceArray
 from moempi.devices.cuda._launch import WARP, Variant, blocks_for, declare_formats, vector_width
 
+# These mirror the kernels' source.
 FP8_THREADS = 256
-"""This mirrors the kernels' source."""
+STRETCH = 1024
 
 _QUANTIZE = declare_formats("fp8.cu", "quantize_fp8")
 _DEQUANTIZE = declare_formats("fp8.cu", "dequantize_fp8")
@@ -36,6 +37,6 @@ def _launch(
     (num_rows, width), itemsize = x.shape, x.dtype.itemsize
     # A vector of x goes with an access to as many codes, which must be aligned too.
     vector = vector_width((x.address | width * itemsize | q.address * itemsize) % 16)
-    blocks = blocks_for(num_rows * -(-width // SPAN), FP8_THREADS // WARP)
+    blocks = blocks_for(num_rows * -(-width // STRETCH), FP8_THREADS // WARP)
     arguments = (x, q, scale, int(scale.dtype == INT32), num_rows, width, vector)
     gpu.launch(variant, blocks, (FP8_THREADS,), *arguments)

@@ -1,12 +1,13 @@
-// Block-scaled FP8. A warp owns a span of four blocks of 128 columns, whose UE8M0 scales share a
-// word. Eight lanes own a block and take its vectors in turn, so each of their accesses covers one
-// stretch of memory. Lanes share only a maximum, which has no order.
+// Block-scaled FP8. A warp owns a stretch of two spans of one row. A span is four blocks of 128
+// columns, whose UE8M0 scales share a word. Eight lanes own a block and take its vectors in turn, so
+// each of their accesses is contiguous. Lanes share only a maximum, which has no order.
 #include "packed.cuh"
 
 constexpr int FP8_THREADS = 256;
 constexpr int BLOCK = 128;
 constexpr int BLOCK_LANES = 8;
 constexpr int SPAN = BLOCK * WARP / BLOCK_LANES;
+constexpr int STRETCH = 1024;
 
 constexpr u32 MAGNITUDE = 0x7fffffff;
 constexpr u32 INFINITE_BITS = 0x7f800000;
@@ -102,48 +103,86 @@ struct Part {
   using Code = typename Codes<V::size>::Type;
 
   int lane, quarter;  // The lane's place in the warp, and its block's in the span.
-  int reach;          // Columns from the lane's first to the end of the row or of the span.
+  int reach;          // Columns from the span's first to the end of the row or of the stretch.
+  int offset;         // Columns from the span's first to the lane's.
   i64 first;          // The lane's first vector.
-  i64 scale_index;    // The block's place among float32 scales.
+  i64 scale_index;    // The place of the block's float32 scale, or of the span's UE8M0 word.
 
-  __device__ __forceinline__ Part(i64 span, i64 spans_a_row, i64 width)
-      : lane(threadIdx.x % WARP), quarter(lane / BLOCK_LANES) {
-    const i64 row = span / spans_a_row, start = (span - row * spans_a_row) * SPAN;
-    const int offset = quarter * BLOCK + lane % BLOCK_LANES * V::size;
-    reach = int(lesser<i64>(width - start, SPAN)) - offset;
-    first = u64(row * width + start + offset) / V::size;
-    scale_index = row * ((width + BLOCK - 1) / BLOCK) + start / BLOCK + quarter;
+  // In the first span of the stretch that begins at column `start`.
+  __device__ __forceinline__ Part(i64 row, i64 start, i64 width, bool ue8m0)
+      : lane(threadIdx.x % WARP),
+        quarter(lane / BLOCK_LANES),
+        reach(int(lesser<i64>(width - start, STRETCH))),
+        offset(quarter * BLOCK + lane % BLOCK_LANES * V::size),
+        first(u64(row * width + start + offset) / V::size),
+        scale_index(ue8m0 ? row * (u64(width + SPAN - 1) / SPAN) + u64(start) / SPAN
+                          : row * (u64(width + BLOCK - 1) / BLOCK) + u64(start) / BLOCK + quarter) {}
+
+  // The same lane's part, so many spans on.
+  __device__ __forceinline__ Part later(int spans, bool ue8m0) const {
+    Part part = *this;
+    part.reach -= spans * SPAN;
+    part.first += spans * (SPAN / V::size);
+    part.scale_index += ue8m0 ? spans : spans * (SPAN / BLOCK);
+    return part;
   }
 
-  __device__ __forceinline__ bool has(int n) const { return n * BLOCK_LANES * V::size < reach; }
+  __device__ __forceinline__ bool has(int n) const {
+    return offset + n * BLOCK_LANES * V::size < reach;
+  }
   __device__ __forceinline__ i64 vector(int n) const { return first + n * BLOCK_LANES; }
 };
 
-// Calls `body(part, span)` for this warp's spans. The size of a vector divides the rows' width.
-template <class Format, class Body>
-__device__ __forceinline__ void for_each_span(i64 num_rows, i64 width, i64 vector_width,
-                                              Body body) {
+// Calls `finish(part, load(part))` for this warp's spans. The size of a vector divides the rows'
+// width. With the widest vectors, all of a stretch's loads are in flight together; narrower ones
+// would need too many registers for that.
+template <class Format, class Load, class Finish>
+__device__ __forceinline__ void for_each_span(i64 num_rows, i64 width, i64 vector_width, bool ue8m0,
+                                              Load load, Finish finish) {
   with_width<sizeof(typename Format::Stored)>(vector_width, [&](auto bytes) {
     using V = Packed<Format, decltype(bytes)::bytes>;
-    const i64 spans_a_row = (width + SPAN - 1) / SPAN, spans = num_rows * spans_a_row;
+    constexpr int AT_ONCE = sizeof(V) == 16 ? STRETCH / SPAN : 1;
+    const u64 stretches = u64(width + STRETCH - 1) / STRETCH;
 #pragma unroll 1
-    for (i64 span = first_item() / WARP; span < spans; span += item_stride() / WARP) {
-      body(Part<V>(span, spans_a_row, width), span);
+    for (u64 i = u64(first_item()) / WARP; i < num_rows * stretches; i += u64(item_stride()) / WARP) {
+      const u64 row = i / stretches;
+#pragma unroll 1
+      for (Part<V> part(row, (i - row * stretches) * STRETCH, width, ue8m0); part.reach > 0;
+           part = part.later(AT_ONCE, ue8m0)) {
+        decltype(load(part)) loaded[AT_ONCE];
+#pragma unroll
+        for (int s = 0; s < AT_ONCE; ++s) loaded[s] = load(part.later(s, ue8m0));
+#pragma unroll
+        for (int s = 0; s < AT_ONCE; ++s) {
+          if (s * SPAN < part.reach) finish(part.later(s, ue8m0), loaded[s]);
+        }
+        if constexpr (AT_ONCE * SPAN == STRETCH) break;
+      }
     }
   });
 }
 
+// A lane's values in a span. Those past the end of the row are zero.
 template <class V>
-__device__ __forceinline__ void quantize_part(Part<V> part, i64 span, const void* __restrict__ x,
+struct Values {
+  V at[Part<V>::depth] = {};
+};
+
+template <class V>
+__device__ __forceinline__ Values<V> load_values(Part<V> part, const void* __restrict__ x) {
+  Values<V> values;
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    if (part.has(n)) values.at[n] = static_cast<const V*>(x)[part.vector(n)];
+  }
+  return values;
+}
+
+template <class V>
+__device__ __forceinline__ void quantize_part(Part<V> part, const V (&values)[Part<V>::depth],
                                               void* __restrict__ q, u32* __restrict__ scales,
                                               bool ue8m0) {
   using Code = typename Part<V>::Code;
-  V values[Part<V>::depth] = {};
-#pragma unroll
-  for (int n = 0; n < Part<V>::depth; ++n) {
-    if (part.has(n)) values[n] = static_cast<const V*>(x)[part.vector(n)];
-  }
-
   // As integers, magnitudes keep their order and NaN lies above infinity.
   u32 largest = __float_as_uint(1e-4f);
 #pragma unroll
@@ -176,31 +215,44 @@ __device__ __forceinline__ void quantize_part(Part<V> part, i64 span, const void
   }
 
   if (part.lane % BLOCK_LANES) return;
-  if (ue8m0) reinterpret_cast<u8*>(scales + span)[part.quarter] = part.has(0) ? scale >> 23 : 0;
-  else if (part.has(0)) scales[part.scale_index] = scale;
+  u32* const word = scales + part.scale_index;
+  if (ue8m0) reinterpret_cast<u8*>(word)[part.quarter] = part.has(0) ? scale >> 23 : 0;
+  else if (part.has(0)) *word = scale;
 }
 
 template <class Format>
 __global__ void __launch_bounds__(FP8_THREADS)
     quantize_fp8(const void* __restrict__ x, void* __restrict__ q, u32* __restrict__ scales,
                  i64 ue8m0, i64 num_rows, i64 width, i64 vector_width) {
-  for_each_span<Format>(num_rows, width, vector_width, [&](auto part, i64 span) {
-    quantize_part(part, span, x, q, scales, ue8m0);
-  });
+  for_each_span<Format>(
+      num_rows, width, vector_width, ue8m0, [&](auto part) { return load_values(part, x); },
+      [&](auto part, const auto& values) { quantize_part(part, values.at, q, scales, ue8m0); });
+}
+
+// A lane's codes in a span, and the word that holds their scale.
+template <class V>
+struct Quantized {
+  typename Part<V>::Code codes[Part<V>::depth] = {};
+  u32 scale = 0;
+};
+
+template <class V>
+__device__ __forceinline__ Quantized<V> load_quantized(Part<V> part, const void* __restrict__ q,
+                                                       const u32* __restrict__ scales) {
+  using Code = typename Part<V>::Code;
+  Quantized<V> given;
+#pragma unroll
+  for (int n = 0; n < Part<V>::depth; ++n) {
+    if (part.has(n)) given.codes[n] = static_cast<const Code*>(q)[part.vector(n)];
+  }
+  if (part.has(0)) given.scale = scales[part.scale_index];
+  return given;
 }
 
 template <class Wide, class V>
-__device__ __forceinline__ void dequantize_part(Part<V> part, i64 span, void* __restrict__ x,
-                                                const void* __restrict__ q,
-                                                const u32* __restrict__ scales, bool ue8m0) {
-  using Code = typename Part<V>::Code;
-  if (!part.has(0)) return;
-  Code codes[Part<V>::depth] = {};
-#pragma unroll
-  for (int n = 0; n < Part<V>::depth; ++n) {
-    if (part.has(n)) codes[n] = static_cast<const Code*>(q)[part.vector(n)];
-  }
-  u32 scale = scales[ue8m0 ? span : part.scale_index];
+__device__ __forceinline__ void dequantize_part(Part<V> part, const Quantized<V>& given,
+                                                void* __restrict__ x, bool ue8m0) {
+  u32 scale = given.scale;
   if (ue8m0) {
     // Byte 0 is 2^-127, which is subnormal.
     const u32 exponent = scale >> 8 * part.quarter & 0xff;
@@ -212,7 +264,7 @@ __device__ __forceinline__ void dequantize_part(Part<V> part, i64 span, void* __
 #pragma unroll
     for (int i = 0; i < V::size; i += 2) {
       float low, high;
-      Float8::widen_pair(u16(codes[n] >> 8 * i), low, high);
+      Float8::widen_pair(u16(given.codes[n] >> 8 * i), low, high);
       products[i] = Wide(low) * Wide(__uint_as_float(scale));
       if constexpr (V::size > 1) products[i + 1] = Wide(high) * Wide(__uint_as_float(scale));
     }
@@ -226,7 +278,9 @@ template <class Format>
 __global__ void __launch_bounds__(FP8_THREADS)
     dequantize_fp8(void* __restrict__ x, const void* __restrict__ q, const u32* __restrict__ scales,
                    i64 ue8m0, i64 num_rows, i64 width, i64 vector_width) {
-  for_each_span<Format>(num_rows, width, vector_width, [&](auto part, i64 span) {
-    dequantize_part<typename Format::Wide>(part, span, x, q, scales, ue8m0);
-  });
+  using Wide = typename Format::Wide;
+  for_each_span<Format>(
+      num_rows, width, vector_width, ue8m0,
+      [&](auto part) { return load_quantized(part, q, scales); },
+      [&](auto part, const auto& given) { dequantize_part<Wide>(part, given, x, ue8m0); });
 }
