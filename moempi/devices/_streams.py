@@ -35,6 +35,9 @@ class Readback:
 
     __slots__ = ("_values",)
 
+    blocks = False
+    """Whether ``wait`` may have to, so that it pays to queue other work first."""
+
     def __init__(self, values: HostArray) -> None:
         self._values = values
 

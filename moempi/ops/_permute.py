@@ -1,5 +1,9 @@
 """Group one rank's tokens by expert."""
 
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Literal, NamedTuple, overload
 
 import numpy as np
@@ -27,9 +31,12 @@ from moempi.devices._dtypes import FLOAT32, INT32, DType, HostArray
 from moempi.devices._kernels import RowLayout
 from moempi.devices._limits import MAX_ROWS
 from moempi.devices._lookup import device_of
+from moempi.devices._streams import Readback
 
 _MOST_SPARE_ROWS = 1 << 20
 """Rather than allow for more padding than this, a call counts its slots before it maps them."""
+_MOST_WASTE = 1 / 8
+"""The spare rows that a result's buffer may have, over the rows that it shows."""
 
 
 class Permuted(NamedTuple):
@@ -140,7 +147,7 @@ def moe_permute(
     sizes = (num_experts, padding_alignment, override_buffer_size)
     flags = (do_gather, using_ue8m0_scale, return_expert_indices, check)
     call = _check(forms, *sizes, *flags)
-    num_experts, alignment, num_rows, do_gather, with_indices, check, most_rows, scale_dtype = call
+    num_experts, alignment, num_rows, do_gather, with_indices, check, most_rows, *_ = call
     claimed = None
     if num_rows < 0 and tokens_per_expert is not None:
         claimed = as_counts("tokens_per_expert", tokens_per_expert, num_experts, "num_experts")
@@ -162,15 +169,21 @@ def moe_permute(
     sources = [arrays.take(hidden_states)] if do_gather else []
     if do_gather and scale is not None:
         sources.append(arrays.take(scale))
+
+    def scatter(size: int) -> list[Buffer]:
+        outs = [arrays.result((size, it.shape[1]), it.dtype) for it in sources]
+        if outs:
+            pairs = list(zip(sources, outs, strict=True))
+            device.kernels.scatter_rows(pairs, rows, None, labels if padded else None)
+        return outs
+
     if counting and tally is not None:
-        num_rows = int(tally.wait()[-1])
-        check_rows("expert rows", num_rows)
+        num_rows, outs = _scatter_and_count(scatter, tally, most_rows, call.history)
+    else:
+        outs = scatter(num_rows)
     (_, width), dtype = forms[0]
-    tokens = arrays.result((num_rows if do_gather else 0, width), dtype)
-    scales = arrays.result((num_rows, sources[1].shape[1]) if sources[1:] else (0,), scale_dtype)
-    if do_gather:
-        pairs = list(zip(sources, (tokens, scales), strict=False))
-        device.kernels.scatter_rows(pairs, rows, None, labels if padded else None)
+    tokens = outs[0] if outs else arrays.result((0, width), dtype)
+    scales = outs[1] if outs[1:] else arrays.result((0,), call.scale_dtype)
 
     if check and tally is not None:
         _check_tally(device, ids, tally.wait(), claimed, num_rows)
@@ -180,6 +193,42 @@ def moe_permute(
     if with_indices and labels is not None:
         return PermutedWithIndices(*fields, arrays.give(labels))
     return Permuted(*fields)
+
+
+@dataclasses.dataclass
+class _History:
+    """What a kind of call has seen. It decides when rows are moved, and never what they hold."""
+
+    near_bound: bool = False
+    """Whether the last one's R was so near its bound that the spare rows did not matter."""
+
+
+@functools.lru_cache(maxsize=256)
+def _history_of(num_experts: int, topk: int, alignment: int) -> _History:
+    """The number of tokens is left out, since it may differ in every call."""
+    return _History()
+
+
+def _scatter_and_count(
+    scatter: Callable[[int], list[Buffer]], tally: Readback, most_rows: int, history: _History
+) -> tuple[int, list[Buffer]]:
+    """R, and what ``scatter(R)`` gives.
+
+    A GPU would stand idle while the host reads R and launches. So where R is likely to be near its
+    bound, the rows are first sent to buffers of that size. A result keeps its whole buffer alive,
+    so they are sent again if that guess was poor.
+    """
+    early = None
+    if tally.blocks and history.near_bound:
+        with contextlib.suppress(MemoryError):  # There may still be room for R rows.
+            early = scatter(most_rows)
+    num_rows = int(tally.wait()[-1])
+    check_rows("expert rows", num_rows)
+    history.near_bound = near = most_rows - num_rows <= num_rows * _MOST_WASTE
+    if early is not None and near:
+        return num_rows, [out[:num_rows] for out in early]
+    del early  # Its memory serves the second attempt.
+    return num_rows, scatter(num_rows)
 
 
 class _Call(NamedTuple):
@@ -194,6 +243,7 @@ class _Call(NamedTuple):
     most_rows: int
     """A bound on R, or -1 if it is too loose to allocate by."""
     scale_dtype: DType
+    history: _History
 
 
 @cached_check
@@ -225,7 +275,8 @@ def _check(
     scale_dtype = _check_scale(scale, num_tokens, as_flag("using_ue8m0_scale", ue8m0))
     spare = min(experts, num_tokens * topk) * (multiple - 1)
     most_rows = min(num_tokens * topk + spare, MAX_ROWS) if spare <= _MOST_SPARE_ROWS else -1
-    return _Call(experts, multiple, size, gathers, labels, checks, most_rows, scale_dtype)
+    history = _history_of(experts, topk, multiple)
+    return _Call(experts, multiple, size, gathers, labels, checks, most_rows, scale_dtype, history)
 
 
 def _check_scale(scale: Form | None, num_tokens: int, ue8m0: bool) -> DType:

@@ -27,7 +27,8 @@ def given(gpu):
 @pytest.mark.parametrize(
     ("options", "waits", "last"),
     [
-        ({}, 1, "launch"),
+        ({}, 1, "wait"),
+        ({"padding_alignment": 4}, 1, "wait"),
         ({"padding_alignment": 128, "return_expert_indices": True}, 1, "launch"),
         ({"tokens_per_expert": COUNTS, "padding_alignment": 128}, 1, "wait"),
         ({"override_buffer_size": 9000}, 1, "wait"),

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from moempi import moe_permute
 from tests import reference, samples
+from tests.emulator.backend import Emulated
 from tests.reference import BFLOAT16, assert_same
 
 
@@ -267,6 +268,46 @@ def test_unchecked_calls_never_wait_for_the_gpu(backend):
         backend.runtime.counters.reset()
         check(backend, x, ids, weights, experts, 4, **options)
         assert backend.runtime.counters.waits == waits
+
+
+class TestMovingRowsBeforeTheyAreCounted:
+    """After routes that nearly fill their bound, a GPU's call moves the rows before it waits."""
+
+    ROW_BYTES = 4096
+
+    @pytest.fixture
+    def gpu(self):
+        return Emulated(private=True)
+
+    def permute(self, gpu, empty):
+        """Checks a call with so many empty slots, and gives its launches and its result."""
+        x, _, weights, _ = problem(64, self.ROW_BYTES, 2, 2, "u1")
+        ids = np.tile([1, 0], (64, 1))
+        ids.ravel()[:empty] = -1
+        gpu.runtime.counters.reset()
+        got = check(gpu, x, ids, weights, 2, scale=weights.astype("f4"))
+        return gpu.runtime.counters.launches, got
+
+    @pytest.mark.parametrize(("empty", "again"), [(0, 0), (14, 0), (15, 1), (120, 1)])
+    def test_a_result_keeps_at_most_an_eighth_more_memory(self, gpu, empty, again):
+        usual, _ = self.permute(gpu, 0)
+        launches, got = self.permute(gpu, empty)
+        assert launches == usual + again
+        for rows in got.tokens, got.scale:
+            assert rows.owner.block.nbytes <= 9 / 8 * rows.size * rows.dtype.itemsize
+
+    def test_sparse_routes_are_not_allowed_for_by_their_bound(self, gpu):
+        self.permute(gpu, 120)
+        self.permute(gpu, 120)
+        tokens = 64 * self.ROW_BYTES
+        assert gpu.runtime.counters.peak_bytes < 1.5 * tokens
+
+    @pytest.mark.parametrize(("empty", "room"), [(10, 122), (20, 132)])
+    def test_room_for_the_rows_is_enough(self, gpu, empty, room):
+        """Whether the bound does not fit, or fits only without the second attempt beside it."""
+        self.permute(gpu, 0)
+        gpu.runtime.capacity = (64 + room) * self.ROW_BYTES
+        self.permute(gpu, empty)
 
 
 @given(

@@ -67,6 +67,8 @@ class PinnedReadback(Readback):
 
     __slots__ = ("_count", "_earlier", "_event", "_stream", "_streams", "address")
 
+    blocks = True
+
     def __init__(self, streams: CudaStreams, count: int) -> None:
         if streams.capturing():
             raise not_capturable("this call")
