@@ -10,10 +10,8 @@ but no GPU. The figures are counts from the compiler's output, not timings.
 import argparse
 import bisect
 import dataclasses
-import importlib
 import json
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -24,8 +22,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from moempi.devices import cuda
 from moempi.devices.cuda import _launch, _nvrtc
+from moempi.devices.cuda._ahead import all_variants
 from moempi.devices.cuda._launch import Variant
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,6 +51,16 @@ class Instruction(NamedTuple):
     opcode: str
     operands: str
 
+    @property
+    def stem(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    @property
+    def bits(self) -> int:
+        """The width of an access."""
+        found = re.search(r"\.[US]?(\d+)\b", self.opcode)
+        return int(found[1]) if found else 32
+
 
 @dataclasses.dataclass
 class Loop:
@@ -77,6 +85,9 @@ class Report:
     instructions: int
     accesses: dict[str, int]
     """Instructions by kind and bits, such as ``"global load 128"``."""
+    bytes_in_flight: int
+    """The most that a thread has asked global memory for before it uses any of it."""
+    ballots: int
     loops: list[Loop]
 
 
@@ -90,14 +101,6 @@ def find_tool(name: str) -> Path | None:
 def why_no_tools() -> str | None:
     absent = [f"nvidia-cuda-{name}" for name in TOOLS if not find_tool(name)]
     return f"reading machine code needs `pip install {' '.join(absent)}`" if absent else None
-
-
-def all_variants() -> list[Variant]:
-    """Launch code declares its kernels when it is imported."""
-    for module in pkgutil.iter_modules(cuda.__path__):
-        if module.name != "_torch":  # It needs torch, and has no kernels.
-            importlib.import_module(f"{cuda.__name__}.{module.name}")
-    return list(_launch.VARIANTS)
 
 
 def source_at(commit: str, file: str) -> str:
@@ -144,11 +147,23 @@ def parse(listing: str) -> list[Instruction]:
 def count_accesses(code: Iterable[Instruction]) -> dict[str, int]:
     counts: Counter[tuple[str, int]] = Counter()
     for instruction in code:
-        stem, *modifiers = instruction.opcode.split(".")
-        if stem in ACCESSES:
-            sizes = [m.lstrip("US") for m in modifiers if re.fullmatch(r"[US]?\d+", m)]
-            counts[ACCESSES[stem], int(sizes[0]) if sizes else 32] += 1
+        if instruction.stem in ACCESSES:
+            counts[ACCESSES[instruction.stem], instruction.bits] += 1
     return {f"{kind} {bits}": count for (kind, bits), count in sorted(counts.items())}
+
+
+def bytes_in_flight(code: Iterable[Instruction]) -> int:
+    """The longest run of loads, of 64 bits or more, with no jump and no use of their registers."""
+    most, pending = 0, set[int]()
+    for instruction in code:
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction.operands)]
+        jumps = instruction.stem in ("BRA", "EXIT") and not instruction.guarded
+        if jumps or pending.intersection(registers):
+            pending.clear()
+        if instruction.stem == "LDG" and instruction.bits >= 64:
+            pending.update(range(registers[0], registers[0] + instruction.bits // 32))
+            most = max(most, 4 * len(pending))
+    return most
 
 
 def find_loops(code: Sequence[Instruction]) -> list[Loop]:
@@ -198,6 +213,8 @@ def measure(variant: Variant, arch: int, commit: str = WORKING_TREE) -> Report:
         shared_bytes=usage["SHARED"],
         instructions=len(code),
         accesses=count_accesses(code),
+        bytes_in_flight=bytes_in_flight(code),
+        ballots=sum(instruction.stem in ("VOTE", "VOTEU") for instruction in code),
         loops=find_loops(code),
     )
 
@@ -211,6 +228,7 @@ def describe(report: Report, all_loops: bool) -> str:
         f"{report.kernel} for sm_{report.arch}, from {where}",
         f"  {report.registers} registers, {report.local_bytes} bytes local, "
         f"{report.shared_bytes} bytes shared, {report.instructions} instructions",
+        f"  {report.bytes_in_flight} bytes in flight a thread, {report.ballots} ballots",
         f"  {listed(report.accesses)}",
     ]
     for loop in report.loops:
@@ -228,7 +246,7 @@ def _predecessors(code: Sequence[Instruction]) -> dict[int, list[int]]:
 
     def successors(i: int) -> list[int]:
         _, guarded, opcode, operands = code[i]
-        stem = opcode.partition(".")[0]
+        stem = code[i].stem
         onward = [i + 1] if i + 1 < len(code) else []
         if stem in ("EXIT", "RET"):
             return onward if guarded else []

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import moempi
 from moempi.cli._job import CommandError, together
 from moempi.cli._text import Columns, Row, decimal
 from moempi.cli.bench._case import Case
@@ -25,6 +26,7 @@ from moempi.cli.bench._workload import (
     add_timing_arguments,
     workloads,
 )
+from moempi.comm._library import load_mpi
 from moempi.devices.cuda._launch import Tuning, tuned
 
 USUAL_PRESETS = ("deepseek", "granite", "decode")
@@ -32,6 +34,7 @@ USUAL_PRESETS = ("deepseek", "granite", "decode")
 PARAMETERS = {
     "permute_unchecked": "busy_teams move_depth max_blocks one_block_slots max_chunks",
     "unpermute_unchecked": "busy_teams reduce_depth max_blocks",
+    "combine_backward": "busy_teams gradient_slots max_blocks",
     "gate": "max_blocks",
     "quantize": "max_blocks",
 }
@@ -53,6 +56,7 @@ def values_to_try(rig: Rig) -> dict[str, list[int]]:
         "busy_teams": [512, 2048, 8192, 32768],
         "move_depth": [1, 2, 4],
         "reduce_depth": [1, 2],
+        "gradient_slots": [1, 2, 4],
         "max_blocks": [processors * blocks for blocks in (4, 8, 16, 32)],
         "one_block_slots": [512, 2048, 32768],
         "max_chunks": [32, 64, 128, 256],
@@ -76,9 +80,9 @@ def gives(rig: Rig, case: Case, wanted: list[Any]) -> bool:
     return bool(rig.gather(all(rig.arrays.xp.array_equal(*pair) for pair in pairs)).all())
 
 
-def sweep_row(name: str, problem: Inputs, repeats: int) -> list[Row]:
+def sweep_row(name: str, problem: Inputs, alone: moempi.Group, repeats: int) -> list[Row]:
     rig = problem.rig
-    case = ROWS[name](problem, rig.group)
+    case = ROWS[name](problem, alone)
     rig.verify(name, case.check, result := case.run())
     wanted, values = bytes_of(result), values_to_try(rig)
     copy = rig.race({"copy": rig.copy_of(case.traffic)}, repeats, case.traffic)["copy"]
@@ -118,13 +122,13 @@ def sweep(rig: Rig, args: argparse.Namespace) -> None:
         presets = [args.preset] if args.preset else USUAL_PRESETS
         each = [argparse.Namespace(**vars(args) | {"preset": it}) for it in presets]
         shapes = list(dict.fromkeys(shape for it in each for shape in workloads(it)))
-    with rig.progress(len(shapes) * len(names)) as bar:
+    with moempi.Group(load_mpi().COMM_SELF) as alone, rig.progress(len(shapes) * len(names)) as bar:
         for workload in shapes:
             rig.check_memory(workload, copies=4)
             problem = Inputs(rig, workload)
             for name in names:
                 bar.set_description(name)
-                rows += sweep_row(name, problem, args.repeats)
+                rows += sweep_row(name, problem, alone, args.repeats)
                 bar.update()
     run = rig.describe(shapes) | {"repeats": args.repeats}
     with together(rig.group):

@@ -14,7 +14,7 @@ from moempi.devices.cuda import _launch
 from tests.jobs import ROOT
 
 DEFAULTS = {"busy_teams": 2048, "move_depth": 4, "reduce_depth": 2, "max_blocks": 1 << 20}
-DEFAULTS |= {"one_block_slots": 2048, "max_chunks": 128}
+DEFAULTS |= {"one_block_slots": 2048, "max_chunks": 128, "gradient_slots": 4}
 SECONDS = {("move_depth", 2): 0.5, ("move_depth", 1): 0.8, ("max_chunks", 64): 0.95}
 
 
@@ -55,7 +55,7 @@ def test_marks_a_setting_best_only_beyond_the_noise(sweep):
     rows = json.loads(out)["rows"]
     assert status == 0
     assert {(row["width"], row["experts"]) for row in rows} == {(7168, 256), (1024, 32)}
-    assert len({row["name"] for row in rows}) == 4
+    assert len({row["name"] for row in rows}) == 5
     best = {(row["parameter"], row["value"], row["over_default"]) for row in rows if row["best"]}
     unbeaten = {(name, value, 1) for name, value in DEFAULTS.items() if name != "move_depth"}
     assert best == {("move_depth", 2, 0.5), *unbeaten}

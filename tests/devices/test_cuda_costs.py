@@ -7,7 +7,7 @@ import pytest
 
 from moempi.devices._dtypes import BFLOAT16, INT32
 from moempi.devices._limits import MAX_ROWS
-from moempi.devices.cuda import _device, _launch, _rows, _sort
+from moempi.devices.cuda import _arrays, _device, _fp8, _launch, _rows, _sort
 from moempi.devices.cuda._streams import MOST_HELD
 from tests.devices.rig import assert_same, routing
 from tests.emulator.backend import Emulated
@@ -111,6 +111,9 @@ def test_teams_fill_the_chip_and_waste_few_threads(num_tokens, row_length):
         (_sort, "route.cu", ["SORT_THREADS", "SHARED_KEYS", "SORT_FAULTS"]),
         (_rows, "move_rows.cu", ["ROW_THREADS", "MOVE_DEPTH", "PADDING_ROWS"]),
         (_rows, "reduce_rows.cu", ["REDUCE_DEPTH"]),
+        (_rows, "scatter_gradient.cu", ["GRADIENT_SLOTS"]),
+        (_fp8, "fp8.cu", ["FP8_THREADS", "STRETCH"]),
+        (_arrays, "arrays.cu", ["MAX_AXES", "INLINE_WORDS"]),
     ],
 )
 def test_launch_code_and_kernels_agree_on_their_constants(module, file, names):

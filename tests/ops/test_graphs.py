@@ -59,6 +59,14 @@ def test_a_replay_gives_the_hosts_bits(backend, name):
         assert_same(result, wanted)
 
 
+def test_random_routing_replays(backend):
+    def call(*arrays):
+        return [moempi.random_routing(*arrays)]
+
+    first, second = ((ids, weights, x[:, 0].copy()) for x, ids, weights in map(inputs, (0, 1)))
+    assert_same(*replayed(backend, call, first, second), *call(*second))
+
+
 @pytest.mark.parametrize("experts", [EXPERTS, 2 * INLINE_WORDS + 300])
 def test_a_graph_keeps_the_counts_that_it_was_captured_with(backend, experts):
     x, ids, weights = first = inputs(0, experts)

@@ -33,7 +33,10 @@ def test_one_rank(alignment):
         batch = ep.dispatch(*given)
         dispatch = cost_of(gpu.runtime, lambda: ep.dispatch(*given))
         combine = cost_of(gpu.runtime, lambda: ep.combine(batch.x, batch.handle))
+        to_rows = cost_of(gpu.runtime, lambda: ep.combine_backward(given[0], batch.x, batch.handle))
+        to_tokens = cost_of(gpu.runtime, lambda: ep.dispatch_backward(batch.x, batch.handle))
     assert (dispatch.queued, dispatch.waits, combine.queued, combine.waits) == (6, 1, 1, 0)
+    assert (to_rows.steps, to_tokens.steps) == (["launch"] * 3, ["launch"])
 
 
 @pytest.mark.mpi

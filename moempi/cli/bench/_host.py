@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,7 +29,7 @@ class HostCall(NamedTuple):
     """Of its first result."""
 
 
-def answer_for(name: str, p: Inputs) -> HostArray:
+def _answer_for(name: str, p: Inputs) -> HostArray:
     """What the kernels of a row would tell the host."""
     if name != "host_permute":
         return np.empty(0, INT64)
@@ -38,34 +37,34 @@ def answer_for(name: str, p: Inputs) -> HostArray:
     return np.append(counts, [NO_FAULT, NO_FAULT, p.host_ids.size])
 
 
-def _permute(package: ModuleType, p: Inputs, like: Like) -> HostCall:
+def _permute(p: Inputs, like: Like) -> HostCall:
     given = like(p.host_x), None, like(p.host_ids), like(p.host_weights), p.workload.experts
-    return HostCall(lambda: package.moe_permute(*given), (p.host_ids.size, p.workload.width))
+    return HostCall(lambda: moempi.moe_permute(*given), (p.host_ids.size, p.workload.width))
 
 
-def _unpermute(package: ModuleType, p: Inputs, like: Like) -> HostCall:
+def _unpermute(p: Inputs, like: Like) -> HostCall:
     tokens, width, experts = p.workload[:3]
     y = like(np.empty((p.host_ids.size, width), p.host_x.dtype))
     maps = like(np.empty((tokens, experts), INT32)), like(p.host_ids), like(p.host_weights.ravel())
     given = y, *maps, tokens, experts, True, True
-    return HostCall(lambda: package.moe_unpermute(*given), (tokens, width))
+    return HostCall(lambda: moempi.moe_unpermute(*given), (tokens, width))
 
 
-def _gate(package: ModuleType, p: Inputs, like: Like) -> HostCall:
+def _gate(p: Inputs, like: Like) -> HostCall:
     logits, k = like(p.logits), p.workload.topk
-    return HostCall(lambda: package.topk_gate(logits, k), p.host_ids.shape)
+    return HostCall(lambda: moempi.topk_gate(logits, k), p.host_ids.shape)
 
 
-def _quantize(package: ModuleType, p: Inputs, like: Like) -> HostCall:
+def _quantize(p: Inputs, like: Like) -> HostCall:
     x = like(p.host_x)
-    return HostCall(lambda: package.quantize_fp8(x), p.host_x.shape)
+    return HostCall(lambda: moempi.quantize_fp8(x), p.host_x.shape)
 
 
-def _dequantize(package: ModuleType, p: Inputs, like: Like) -> HostCall:
+def _dequantize(p: Inputs, like: Like) -> HostCall:
     tokens, width = shape = p.host_x.shape
     scale = like(np.empty((tokens, scale_layout(width, False)[0]), FLOAT32))
     given = like(np.empty(shape, UINT8)), scale, p.host_x.dtype
-    return HostCall(lambda: (package.dequantize_fp8(*given),), shape)
+    return HostCall(lambda: (moempi.dequantize_fp8(*given),), shape)
 
 
 CALLS = {
@@ -77,7 +76,7 @@ CALLS = {
 }
 
 
-def checked(name: str, p: Inputs, call: HostCall) -> Task:
+def _checked(name: str, p: Inputs, call: HostCall) -> Task:
     """The call, once it is shown to get as far as a result of the right shape."""
 
     def check(results: Any) -> None:
@@ -90,13 +89,13 @@ def checked(name: str, p: Inputs, call: HostCall) -> Task:
 
 def measure_host(name: str, p: Inputs, repeats: int) -> Row:
     """Time a call on arrays of no library, and where there is a GPU on CuPy's and torch's too."""
-    answer = answer_for(name, p)
+    answer = _answer_for(name, p)
     serve_idle_arrays(answer)
     with contextlib.ExitStack() as stack:
-        tasks = {name: checked(name, p, CALLS[name](moempi, p, IdleArray.like))}
+        tasks = {name: _checked(name, p, CALLS[name](p, IdleArray.like))}
         for library, like, block in _libraries(p, answer):
             stack.enter_context(block)
-            tasks[library] = checked(name, p, CALLS[name](moempi, p, like))
+            tasks[library] = _checked(name, p, CALLS[name](p, like))
         times = p.rig.race(tasks, repeats, clock=HostClock())
     row = {"name": name, **p.workload._asdict(), **times.pop(name)._asdict(), "host_only": True}
     return row | {f"{library}_seconds": timing.seconds for library, timing in times.items()}

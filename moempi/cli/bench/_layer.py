@@ -1,7 +1,6 @@
 """The rows for ``ExpertParallel``. The experts return their rows as they came."""
 
 import dataclasses
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -51,8 +50,8 @@ def combine(p: Inputs, group: moempi.Group) -> Case:
     return _case(p, lambda: ep.combine(batch.x, batch.handle), lambda it: _check_sums(p, it))
 
 
-def round_trip(p: Inputs, group: moempi.Group, package: ModuleType = moempi) -> Case:
-    ep = package.ExpertParallel(p.workload.experts, group)
+def round_trip(p: Inputs, group: moempi.Group) -> Case:
+    ep = moempi.ExpertParallel(p.workload.experts, group)
 
     def run() -> tuple[Batch, Any]:
         batch = ep.dispatch(p.x, p.ids, p.weights)
