@@ -220,8 +220,9 @@ __device__ __forceinline__ void quantize_part(Part<V> part, const V (&values)[Pa
   else if (part.has(0)) *word = scale;
 }
 
+// Left to itself, the compiler spills the wider formats' values to fit more blocks.
 template <class Format>
-__global__ void __launch_bounds__(FP8_THREADS)
+__global__ void __launch_bounds__(FP8_THREADS, 8 / sizeof(typename Format::Stored))
     quantize_fp8(const void* __restrict__ x, void* __restrict__ q, u32* __restrict__ scales,
                  i64 ue8m0, i64 num_rows, i64 width, i64 vector_width) {
   for_each_span<Format>(
