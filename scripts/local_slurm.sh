@@ -3,8 +3,9 @@
 #
 #   scripts/local_slurm.sh sbatch --wait --nodes=1 slurm/cpu_nodes.sbatch
 #
-# The node claims 8 CPUs and 4 GPUs, which are links to harmless devices. All of it lives in
-# namespaces of its own: there is no network but loopback, and no process outlives this script.
+# The node claims 32 CPUs, 128 GiB and 4 GPUs, which are links to harmless devices; with NO_GPUS
+# set, it has none. All of it lives in namespaces of its own: there is no network but loopback,
+# and no process outlives this script.
 #
 # Debian's packages: slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2,
 # and libpmix-dev for --mpi=pmix.
@@ -33,6 +34,15 @@ ip link set lo up
 # With 127.0.0.1 alone, the resolver reports that the machine has no IPv4 and the daemons exit.
 ip address add 127.0.0.2/8 dev lo
 
+gres=
+if [[ -z ${NO_GPUS:-} ]]; then
+    gres=Gres=gpu:4
+    echo "Name=gpu File=$state/gpu[0-3]" >"$state/gres.conf"
+    index=0
+    for device in null zero full random; do
+        ln -s /dev/$device "$state/gpu$((index++))"
+    done
+fi
 cat >"$SLURM_CONF" <<CONF
 ClusterName=local
 SlurmctldHost=$host(127.0.0.1)
@@ -48,19 +58,14 @@ SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=batch_sched_delay=0
 GresTypes=gpu
 MailProg=/bin/true
 KillWait=2
-NodeName=$host NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:4
+NodeName=$host NodeAddr=127.0.0.1 CPUs=32 RealMemory=131072 $gres
 PartitionName=main Nodes=ALL Default=YES State=UP
 CONF
-echo "Name=gpu File=$state/gpu[0-3]" >"$state/gres.conf"
-index=0
-for device in null zero full random; do
-    ln -s /dev/$device "$state/gpu$((index++))"
-done
 mkdir "$state/controller" "$state/node"
 
 chmod 755 "$state"

@@ -4,6 +4,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=32G
 #SBATCH --time=00:10:00
 set -eo pipefail
 source slurm/site.sh

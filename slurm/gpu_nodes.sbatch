@@ -4,7 +4,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=2
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=64G
 #SBATCH --time=00:15:00
 set -eo pipefail
 source slurm/site.sh

@@ -32,3 +32,6 @@ fi
 launch() {
     srun --mpi="$MPI_PLUGIN" --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$@"
 }
+
+# gpu if the job has been given any, and otherwise cpu.
+allocated_device() { if ((${SLURM_GPUS_ON_NODE:-0})); then echo gpu; else echo cpu; fi; }

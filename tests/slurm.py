@@ -24,11 +24,11 @@ def slurm():
 def sbatch(slurm, tmp_path):
     """Run a batch script on two ranks. Gives the job's exit status and output."""
 
-    def submit(script, *args, **env):
+    def submit(script, *args, options=(), **env):
         log = tmp_path / "job.out"
         log.touch()
         command = [ROOT / "scripts/local_slurm.sh", "sbatch", "--wait", f"--output={log}"]
-        size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]
+        size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", *options]
         # A site's own settings mean nothing to this cluster.
         unset = {name: None for name in os.environ if name.startswith("SBATCH_")}
         try:
