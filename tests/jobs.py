@@ -29,8 +29,8 @@ OPEN_MPI_SETTINGS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 
-COMPILING = re.compile(r"moempi: compiling (\S+), once for this node\n")
-"""Whichever test first meets a cold cache gets these lines."""
+COMPILING = re.compile(r"moempi: compiling kernels, which later runs reuse\n")
+"""Whichever test first meets a cold cache gets this line."""
 
 
 def mpiexec():
@@ -62,8 +62,8 @@ def run_job(program, ranks, *args, env=None, timeout=120):
         timeout: Seconds after which the job is killed and the test fails.
 
     Returns:
-        A CompletedProcess with text output, whatever the exit status. The kernels that it said it
-        compiled are in ``compiled``, and not in ``stderr``.
+        A CompletedProcess with text output, whatever the exit status. Its notices of compiling are
+        counted in ``notices``, and left out of ``stderr``.
     """
     launcher = [] if ranks is None else [mpiexec(), "-n", ranks]
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -98,8 +98,7 @@ def run_command(words, *, cwd=ROOT, env=None, timeout=120):
         out.seek(0)
         err.seek(0)
         result = subprocess.CompletedProcess(words, status, out.read(), err.read())
-    result.compiled = COMPILING.findall(result.stderr)
-    result.stderr = COMPILING.sub("", result.stderr)
+    result.stderr, result.notices = COMPILING.subn("", result.stderr)
     if status is None:
         pytest.fail(f"still running after {timeout} s: {describe(result)}", pytrace=False)
     return result

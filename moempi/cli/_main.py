@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         report(_tell_peers(error))
         return _USAGE_STATUS
-    _compiling.announcers.append(_say_compiling)
+    _compiling.watchers.append(notice := _notice_of_compiling())
     try:
         status = int(args.execute(args))
         sys.stdout.flush()
@@ -52,13 +53,20 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     finally:
-        _compiling.announcers.remove(_say_compiling)
+        _compiling.watchers.remove(notice)
     return status
 
 
-def _say_compiling(kernel: str) -> None:
-    sys.stderr.write(f"moempi: compiling {kernel}, once for this node\n")
-    sys.stderr.flush()
+def _notice_of_compiling() -> _compiling.Watcher:
+    """One line for the whole job, when its first rank first compiles or waits for a kernel."""
+
+    @functools.cache
+    def notice() -> contextlib.nullcontext[None]:
+        if speaks():
+            print("moempi: compiling kernels, which later runs reuse", file=sys.stderr, flush=True)
+        return contextlib.nullcontext()
+
+    return notice
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,10 +12,9 @@ from pathlib import Path
 LONGEST_COMPILE = 300.0
 """Seconds after which nobody waits for a compilation any more, as its process may be stopped."""
 
-watchers: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+Watcher = Callable[[], contextlib.AbstractContextManager[object]]
+watchers: list[Watcher] = []
 """Each is entered for as long as this process compiles, or waits for another that does."""
-announcers: list[Callable[[str], object]] = []
-"""Each is called with the name of a kernel that this process is about to compile."""
 
 
 @contextlib.contextmanager
@@ -31,11 +30,6 @@ def compiling(entry: str | None) -> Iterator[None]:
             with contextlib.suppress(OSError):  # Without a lock, it only costs a compilation.
                 _lock(entry, stack)
         yield
-
-
-def announce(name: str) -> None:
-    for announcer in announcers:
-        announcer(name)
 
 
 def _lock(entry: str, stack: contextlib.ExitStack) -> None:

@@ -1,6 +1,7 @@
 """The first run on an empty cache, and ``moempi warmup``."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -16,21 +17,22 @@ RUN = [*MOEMPI, "run", "--width=64", "--tokens=2048", "--device=cpu"]
 
 
 def compiled(result):
+    """The files that Numba wrote, which it names under ``NUMBA_DEBUG_CACHE``."""
     assert result.returncode == 0, describe(result)
-    return result.compiled
+    return re.findall(r"data saved to '(.*?)'", result.stdout)
 
 
-def test_a_node_compiles_each_kernel_once_and_says_so(tmp_path):
-    env = {"NUMBA_CACHE_DIR": tmp_path}
-    first = compiled(run_job(RUN, 3, env=env, timeout=600))
-    assert {"maps.route", "reduce.reduce_twice", "barrier.barrier"} <= set(first)
-    assert len(first) == len(set(first)) == len(list(tmp_path.rglob("*.nbc")))
-    assert compiled(run_job(RUN, 3, env=env)) == []
+def test_a_node_compiles_each_kernel_once_and_says_so_in_one_line(tmp_path):
+    env = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1}
+    first, second = (run_job(RUN, 3, env=env, timeout=600) for _ in range(2))
+    assert sorted(compiled(first)) == sorted(map(str, tmp_path.rglob("*.nbc"))) != []
+    assert compiled(second) == []
+    assert (first.notices, first.stderr, second.notices) == (1, "", 0)
 
 
 @pytest.mark.long
 def test_after_warming_up_alone_a_job_compiles_nothing(tmp_path):
-    env = {"NUMBA_CACHE_DIR": tmp_path}
+    env = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1}
     result = run_job([*MOEMPI, "warmup", "--dtype=bfloat16"], None, env=env, timeout=900)
     assert len(compiled(result)) > 20
     assert "the host's kernels for bfloat16" in result.stdout

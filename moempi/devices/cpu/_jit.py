@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from moempi.devices._compiling import announce, compiling
+from moempi.devices._compiling import compiling
 from moempi.devices._dtypes import BFLOAT16, FLOAT16, HostArray
 
 P = ParamSpec("P")
@@ -108,39 +108,34 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callab
     # variant makes all racing writers write the same thing.
     private = types.FunctionType(function.__code__, function.__globals__, function.__name__)
     private.__qualname__ += f"_{zlib.crc32(repr(signature).encode(), _build_stamp()):08x}"
-    name = f"{function.__module__.rpartition('._')[2]}.{function.__name__.lstrip('_')}"
 
-    def build(cache: bool, before_compiling: Callable[[], None]) -> Callable[..., Any]:
-        with _on_compile(private, before_compiling):
-            compiled = numba.njit([signature], cache=cache, nogil=True, **_OPTIONS)(private)
+    def build(cache: bool) -> Callable[..., Any]:
+        compiled = numba.njit([signature], cache=cache, nogil=True, **_OPTIONS)(private)
         return cast(Callable[..., Any], compiled)
-
-    def give_up() -> None:
-        raise _NotCachedError
 
     # No writable cache, or a damaged one, raises too. A compile error just recurs at the end.
     with contextlib.suppress(Exception):
-        with contextlib.suppress(_NotCachedError):
-            return build(True, give_up)
+        with contextlib.suppress(_NotCachedError), _only_loading(private):
+            return build(cache=True)
         entry = numba.config.CACHE_DIR, inspect.getfile(function), private.__qualname__
         with compiling(repr(entry)):
-            return build(True, lambda: announce(name))
+            return build(cache=True)
     with compiling(None):
-        return build(False, lambda: announce(name))
+        return build(cache=False)
 
 
 class _NotCachedError(Exception):
     pass
 
 
-def _on_compile(function: object, action: Callable[[], None]) -> Any:
-    """A context in which Numba calls ``action`` if it has to compile the function, not load it."""
+def _only_loading(function: object) -> Any:
+    """A context in which Numba raises ``_NotCachedError`` where it would compile the function."""
     from numba.core import event
 
     class Listener(event.Listener):  # type: ignore[misc]
         def on_start(self, happening: Any) -> None:
             if happening.data["dispatcher"].py_func is function:
-                action()
+                raise _NotCachedError
 
         def on_end(self, happening: Any) -> None:
             pass

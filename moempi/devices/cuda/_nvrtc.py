@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from moempi.devices._compiling import announce, compiling
+from moempi.devices._compiling import compiling
 from moempi.devices.cuda._runtime import COMPILE_OPTIONS
 
 
@@ -69,7 +69,6 @@ def cached_kernel(source: str, name: str, target: str) -> Binary:
 
     if os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":
         with compiling(None):
-            announce(name)
             return compile_kernel(source, name, target)
     key = repr((source, name, target, COMPILE_OPTIONS, nvrtc.getVersion())).encode()
     folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
@@ -80,7 +79,6 @@ def cached_kernel(source: str, name: str, target: str) -> Binary:
         path.parent.mkdir(parents=True, exist_ok=True)
     with compiling(str(path) if os.access(path.parent, os.W_OK) else None):
         if not (binary := _read(path)):
-            announce(name)
             _write(path, binary := compile_kernel(source, name, target))
     return binary
 
