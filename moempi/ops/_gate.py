@@ -47,13 +47,14 @@ def topk_gate(
 ) -> Gated:
     """Choose each token's ``k`` best experts and weigh them, in one kernel.
 
-    Ids are distinct and weights finite, whatever the logits hold. A NaN counts as minus infinity.
+    Ids are valid and distinct, whatever the logits hold. A token's weights are all NaN if they have
+    no value, as with a NaN among its logits or in the bias. Minus infinity masks an expert.
 
     Args:
         logits: ``[..., E]`` float16, bfloat16, float32 or float64.
         k: Experts to choose for each token.
         score: The function that turns logits into scores.
-        normalize: Whether to divide the chosen scores by their sum. A zero sum gives zeros.
+        normalize: Whether to divide the chosen scores by their sum.
         bias: ``[E]``, added to the scores for the choice but not for the weights.
         num_groups: The number of equal, consecutive groups that the experts form.
         topk_groups: Choose only within this many groups, those whose best experts add up to the
@@ -63,7 +64,7 @@ def topk_gate(
 
     Returns:
         int32 ``topk_idx`` and float32 ``topk_weights`` (float64 for float64 logits), both
-        ``[..., k]``, best first, with ties to the lower id.
+        ``[..., k]``, best first, with ties to the larger logit and then to the lower id.
     """
     ids, weights, _ = _gate(
         False, logits, k, score, normalize, bias, num_groups, topk_groups, group_top, scaling

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_FAINT = 2.0**-60
+
 
 class Routed(NamedTuple):
     """What a ``MoE``'s call has found out about its T tokens."""
@@ -23,7 +25,7 @@ class Routed(NamedTuple):
         scores, (slots, tokens_a_rank) = self.scores, self._totals()
         factors = self.load * (torch.full_like(slots, len(self.load)) / slots / tokens_a_rank)
         if self.sigmoid:
-            scores = scores / scores.sum(-1, keepdim=True).clamp_min(1e-20)
+            scores = self._sigmoid_shares()
         factors = factors.to(scores.dtype).to(scores.device, non_blocking=True)
         return (self._real(scores).sum(0) * factors).sum()
 
@@ -33,6 +35,13 @@ class Routed(NamedTuple):
 
     def detached(self) -> "Routed":
         return self._replace(logits=self.logits.detach(), scores=self.scores.detach())
+
+    def _sigmoid_shares(self) -> Tensor:
+        """Each score over its token's sum. Tiny ones may underflow, but are as ``e ** x``."""
+        total = self.scores.sum(-1, keepdim=True)
+        faint = total < _FAINT
+        of_faint = self.logits.where(faint, 0).softmax(-1, dtype=total.dtype)
+        return of_faint.where(faint, self.scores / total.clamp_min(_FAINT))
 
     def _totals(self) -> tuple[Tensor, Tensor]:
         """All slots, and the mean number of tokens on a rank."""

@@ -47,7 +47,7 @@ def allowed_experts(row, scores, bias, num_groups, topk_groups, group_top):
     keys, terms = (row, scores) if bias is None else [without_nan(scores + bias)] * 2
     ranked = np.take_along_axis(members, np.argsort(-keys[members], 1, stable=True), 1)
     merits = without_nan(terms[ranked[:, :group_top]].cumsum(1)[:, -1])
-    tiebreaks = row[ranked[:, 0]] if bias is None else np.zeros(num_groups)
+    tiebreaks = row[members].max(1)
     return np.sort(members[np.lexsort((-tiebreaks, -merits))[:topk_groups]].ravel())
 
 
@@ -72,9 +72,14 @@ def topk_gate(
         scores[token] = scores_of(row, score)
         keys = row if bias is None else without_nan(scores[token] + bias)
         allowed = allowed_experts(row, scores[token], bias, num_groups, topk_groups, group_top)
-        ids[token] = allowed[np.argsort(-keys[allowed], stable=True)[:k]]
+        ids[token] = allowed[np.lexsort((-row[allowed], -keys[allowed]))[:k]]
         chosen = scores[token, ids[token]]
-        if normalize and chosen.any():
-            chosen = chosen / row_sum(chosen)
-        weights[token] = chosen * real(scaling)
+        if normalize and row_sum(chosen) < 2.0**-60:
+            picked = row[ids[token]]
+            chosen = exp(picked - picked.max()) if picked.max() > -np.inf else chosen * np.nan
+        weights[token] = (chosen / row_sum(chosen) if normalize else chosen) * real(scaling)
+        if np.isnan(logits[token]).any() or (score == "softmax" and np.isinf(row.max())):
+            weights[token] = scores[token] = np.nan
+        if bias is not None and np.isnan(bias).any():
+            weights[token] = np.nan
     return ids, weights, scores

@@ -41,8 +41,14 @@ def gate(backend, logits, k, bias=None, **options):
     assert_same(backend.get(public.topk_weights), weights)
     assert_same(backend.get(logits_there), before)
     assert (np.diff(np.sort(ids)) > 0).all()
-    assert np.isfinite(weights).all()
-    assert ((scores >= 0) & (scores <= 1)).all()
+    assert ((ids >= 0) & (ids < logits.shape[1])).all()
+    assert (np.isfinite(weights).all(1) | np.isnan(weights).all(1)).all()
+    assert not ((scores < 0) | (scores > 1)).any()
+    for values in weights, scores:  # One NaN on every device.
+        assert (
+            values[np.isnan(values)].tobytes()
+            == np.full_like(values, NAN)[np.isnan(values)].tobytes()
+        )
     return results
 
 
@@ -83,7 +89,26 @@ def test_any_options_on_rows_full_of_ties_and_extremes(backend, data):
     rng = np.random.default_rng(draw(range(1000)))
     groups, size, dtype = draw([1, 2, 3, 5, 33]), draw([1, 2, 3, 7, 40]), draw(SUMMABLE)
     kept = draw(range(1, groups + 1))
-    pool = [NAN, INF, -INF, 0.0, -0.0, 1, -1, 30, 60, -90, -200, -800, 6e4, -6e4, 1e-7]
+    pool = [
+        NAN,
+        INF,
+        -INF,
+        0.0,
+        -0.0,
+        1,
+        -1,
+        30,
+        60,
+        -40,
+        -43,
+        -90,
+        -91,
+        -200,
+        -800,
+        6e4,
+        -6e4,
+        1e-7,
+    ]
     logits = np.stack([rng.choice(rng.choice(pool, n), groups * size) for n in (1, 2, 3, 9, 40)])
     bias = draw([None, rng.choice(pool, groups * size), rng.choice([0, 0.5], groups * size)])
     gate(
@@ -105,19 +130,22 @@ def test_any_options_on_rows_full_of_ties_and_extremes(backend, data):
     [
         ([1, 2, 2, 2], {}, [1, 2], [0.5, 0.5]),
         ([-0.0, 0.0, -0.0, 0.0], {}, [0, 1], [0.5, 0.5]),
-        ([NAN, NAN, NAN, NAN], {"normalize": False}, [0, 1], [0.25, 0.25]),
-        ([-INF, NAN, -INF, NAN], {}, [0, 1], [0.5, 0.5]),
-        ([NAN, -INF, NAN, NAN], {"score": "sigmoid"}, [0, 1], [0, 0]),
-        ([NAN, -INF, -5, NAN], {}, [2, 0], [1, 0]),
-        ([3, INF, 4, INF], {"normalize": False}, [1, 3], [0.5, 0.5]),
-        ([3, INF, 4, 1], {}, [1, 2], [1, 0]),
-        ([-3e38, 3e38, 0, NAN], {}, [1, 2], [1, 0]),
+        ([NAN, NAN, NAN, NAN], {"normalize": False}, [0, 1], [NAN, NAN]),
+        ([NAN, NAN, NAN, NAN], {"score": "sigmoid"}, [0, 1], [NAN, NAN]),
+        ([1, 2, NAN, 3], {"score": "sigmoid", "normalize": False}, [3, 1], [NAN, NAN]),
+        ([1, 2, NAN, 3], {"num_groups": 2, "topk_groups": 1}, [3, 2], [NAN, NAN]),
+        ([-INF] * 4, {}, [0, 1], [NAN, NAN]),
+        ([-INF] * 4, {"score": "sigmoid"}, [0, 1], [NAN, NAN]),
+        ([-INF] * 4, {"score": "sigmoid", "normalize": False}, [0, 1], [0, 0]),
+        ([-INF, -INF, -5, -INF], {}, [2, 0], [1, 0]),
+        ([3, INF, 4, 1], {}, [1, 2], [NAN, NAN]),
+        ([-3e38, 3e38, 0, -INF], {}, [1, 2], [1, 0]),
         ([-3000, 0, -2000, -1000], {}, [1, 3], [1, 0]),
         ([50, INF, 60, 70], {"score": "sigmoid", "scaling": 3}, [1, 3], [1.5, 1.5]),
-        ([-4000, -1000, -3000, -2000], {"score": "sigmoid"}, [1, 3], [0, 0]),
+        ([-4000, -1000, -3000, -2000], {"score": "sigmoid"}, [1, 3], [1, 0]),
         ([0, 0, 0, 0], {"bias": [0, 1.0, 0, 2], "normalize": False}, [3, 1], [0.25, 0.25]),
-        ([0, -1000, -1000, -1000], {"bias": [0, 2.0, 0, 3]}, [3, 1], [0, 0]),
-        ([9, 0, 9, 9], {"bias": [NAN, 0, -INF, NAN], "score": "sigmoid"}, [1, 0], None),
+        ([0, -1000, -1000, -1000], {"bias": [0, 2.0, 0, 3]}, [3, 1], [0.5, 0.5]),
+        ([9, 0, 9, 9], {"bias": [NAN, 0, -INF, NAN], "score": "sigmoid"}, [1, 0], [NAN, NAN]),
         ([0, 0, 0, 0], {"bias": [0, INF, 1, INF]}, [1, 3], [0.5, 0.5]),
     ],
 )
@@ -125,7 +153,30 @@ def test_any_options_on_rows_full_of_ties_and_extremes(backend, data):
 def test_known_rows(backend, dtype, row, options, ids, weights):
     got = gate(backend, np.array([row], dtype), 2, **options)
     assert got[0].tolist() == [ids]
-    assert weights is None or got[1].tolist() == [weights]
+    np.testing.assert_array_equal(got[1], [weights])
+
+
+@each_width
+@pytest.mark.parametrize("best", [-30, -42, -86.5, -100, -707.5, -5000])
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (-6000, {"score": "sigmoid"}),
+        (-6000, {"score": "sigmoid", "bias": np.zeros(4)}),
+        (-6000, {"score": "sigmoid", "bias": np.ones(4), "num_groups": 2, "topk_groups": 1}),
+        (0, {"bias": np.array([-2.0, 0, 0, 0])}),
+    ],
+)
+def test_tiny_scores_keep_their_order_and_their_ratios(backend, dtype, best, first, options):
+    logits = np.array([[first, best - 2, best - 1, best], [1, 2, 3, 4]], dtype)
+    ids, weights, _ = gate(backend, logits, 2, **options)
+    assert ids[0].tolist() == [3, 2]
+    np.testing.assert_allclose(weights[0], [0.7310586, 0.2689414], 1e-6)
+
+
+def test_many_tiny_scores(backend):
+    weights = gate(backend, normal((3, 90)) - 200, 70, score="sigmoid")[1]
+    np.testing.assert_allclose(weights.sum(1), 1, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +205,11 @@ def test_scores_are_accurate_down_to_the_floor(backend, dtype, floor):
     exact = 1 / (1 + np.exp(-x.astype(np.longdouble)))
     assert np.abs(scores[:-1] / exact[:-1] - 1).max() < 3 * np.finfo(dtype).eps
     assert scores[-1] == 0
+
+
+@pytest.mark.parametrize("experts", [_gate.SHARED_LIST // 2, _gate.SHARED_LIST // 2 + 1])
+def test_a_bias_on_both_sides_of_shared_memory(backend, experts):
+    gate(backend, normal((5, experts), np.float16), 8, normal(experts) / 1000)
 
 
 @pytest.mark.parametrize("experts", [_gate.SHARED_LIST, _gate.SHARED_LIST + 1])

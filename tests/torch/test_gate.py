@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mpi4py import MPI
 
 import moempi.torch
 from tests.torch import dense
@@ -46,13 +47,47 @@ def test_first_and_second_derivatives_pass_gradcheck(options):
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 def test_extreme_logits_give_finite_gradients(score, device):
-    inf, nan = torch.inf, torch.nan
-    rows = [[-inf] * 4, [inf, inf, 0, 1], [nan, 1, 2, -inf], [-86, -86, -200, -90], [1e30, 0, 0, 0]]
+    rows = [[-torch.inf, 1, 2, -torch.inf], [-86, -86, -200, -90], [1e30, 0, 0, 0]]
     logits = torch.tensor(rows, device=device, requires_grad=True)
     _, weights, scores = moempi.torch.topk_gate(logits, 2, score=score)
     (1e4 * weights[:, 0].sum() + scores[:, 1].sum()).backward()
     assert logits.grad.isfinite().all()
-    assert logits.grad[2, [0, 3]].tolist() == [0, 0]
+    assert logits.grad[0, [0, 3]].tolist() == [0, 0]
+
+
+def layer_of(logits, **options):
+    """Its tokens are its logits."""
+    ep = moempi.ExpertParallel(logits.shape[1], MPI.COMM_SELF)
+    options["router"] = torch.nn.Identity()
+    layer = moempi.torch.MoE(ep, logits.shape[1], 2, lambda _: torch.nn.Identity(), **options)
+    return layer.to(logits.device)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_router_that_has_diverged_shows_in_the_output_and_the_loss(score, device):
+    x = torch.ones(3, 4, device=device)
+    layer = layer_of(x, score=score)
+    layer.router.register_forward_hook(lambda *given: given[-1] * torch.nan)
+    assert layer(x).isnan().all()
+    assert layer.aux_loss.isnan()
+
+
+def test_tiny_sigmoid_scores_have_the_weights_loss_and_gradients_of_float64(device):
+    def results(dtype):
+        rows = [[-100, -101, -103, -102], [-45, -47, -46, -90], [0.5, 1, -1, torch.inf]]
+        logits = torch.tensor(rows, dtype=dtype, device=device, requires_grad=True)
+        if dtype is torch.float32:
+            weights = moempi.torch.topk_gate(logits, 2, score="sigmoid").topk_weights
+            (layer := layer_of(logits, score="sigmoid"))(logits)
+            loss = layer.aux_loss
+        else:
+            scores, (chosen, ids) = logits.sigmoid(), logits.sigmoid().topk(2)
+            weights, load = chosen / chosen.sum(1, True), ids.flatten().bincount() / ids.numel()
+            loss = 4 * (load * (scores / scores.sum(1, True)).mean(0)).sum()
+        gradients = [torch.autograd.grad(it, logits)[0] for it in (weights[:, 0].sum(), loss)]
+        return [it.float() for it in (weights, loss, *gradients)]
+
+    torch.testing.assert_close(results(torch.float32), results(torch.float64))
 
 
 @pytest.mark.parametrize("tokens", [0, 5])

@@ -20,6 +20,8 @@ from moempi.devices.cpu._threads import split
 
 _NO_BIAS = {dtype: np.empty(0, dtype) for dtype in (FLOAT32, FLOAT64)}
 _NO_SCORES = {dtype: np.empty((0, 0), dtype) for dtype in (FLOAT32, FLOAT64)}
+FAINT = 2.0**-60
+"""Chosen scores that add up to less may have lost bits. ``gate.cu`` mirrors it."""
 
 
 @inline
@@ -73,13 +75,12 @@ def _riffle(source: HostArray, start: int, out: HostArray, at: int) -> None:
 
 @inline
 def _read(logits: HostArray, first: int, count: int, squares: HostArray, tile: HostArray) -> None:
-    """Transpose ``count`` tokens into ``tile``, a square at a time, with NaN as minus infinity."""
+    """Transpose ``count`` tokens into ``tile``, a square at a time."""
     for column in range(0, len(tile), LANES):
         width = min(LANES, len(tile) - column)
         for token in range(LANES):
             prefetch(logits, first + LANES + token, column)
-            values = load(logits, first + min(token, count - 1), column, width)
-            _put(squares, token, where(values > -np.inf, values, -np.inf))
+            _put(squares, token, load(logits, first + min(token, count - 1), column, width))
         if width <= LANES // 4:
             for expert in range(width):
                 for token in range(LANES):
@@ -92,6 +93,30 @@ def _read(logits: HostArray, first: int, count: int, squares: HostArray, tile: H
 
 
 @inline
+def _clear_nans(tile: HostArray) -> Any:
+    """Put minus infinity in their place, and count each token's."""
+    found = zeros(tile)
+    for expert in range(len(tile)):
+        logit = _get(tile, expert)
+        found = where(logit >= -np.inf, found, found + 1)
+        _put(tile, expert, where(logit > -np.inf, logit, -np.inf))
+    return found
+
+
+@inline
+def _largest(tile: HostArray, first: int, size: int) -> Any:
+    peak = _get(tile, first)
+    for row in range(first + 1, first + size):
+        peak = where(_get(tile, row) > peak, _get(tile, row), peak)
+    return peak
+
+
+@inline
+def _infinite(value: Any) -> Any:
+    return (value == np.inf) | (value == -np.inf)
+
+
+@inline
 def _below_peak(logit: Any, peak: Any) -> Any:
     """``exp(logit - peak)``, which is 1 at an infinite peak too."""
     return exp(where(logit == peak, 0, logit - peak))
@@ -100,9 +125,7 @@ def _below_peak(logit: Any, peak: Any) -> Any:
 @inline
 def _softmax_terms(tile: HostArray, sums: HostArray) -> tuple[Any, Any]:
     """Each token's largest logit, and softmax's denominator."""
-    peak = _get(tile, 0)
-    for expert in range(1, len(tile)):
-        peak = where(_get(tile, expert) > peak, _get(tile, expert), peak)
+    peak = _largest(tile, 0, len(tile))
     _fill(sums, 0.0)
     for expert in range(len(tile)):
         _accumulate(sums, expert, _below_peak(_get(tile, expert), peak))
@@ -159,25 +182,50 @@ def _keep_groups(keys: HostArray, merits: HostArray, tiebreaks: HostArray, count
 
 
 @inline
-def _choose(keys: HostArray, leaders: HostArray, leader_ids: HostArray) -> None:
-    """Insertion-sort the best keys into ``leaders``.
+def _choose(
+    keys: HostArray,
+    logits: HostArray,
+    biased: bool,
+    leaders: HostArray,
+    leader_logits: HostArray,
+    leader_ids: HostArray,
+) -> None:
+    """Insertion-sort the best keys into ``leaders``. If ``biased``, the logits break their ties.
 
     The experts come from the last to the first, and each goes ahead of its equals. So ties go to
     the lower id, and even a key of minus infinity displaces the initial filling.
     """
     _fill(leaders, -np.inf)
+    _fill(leader_logits, -np.inf)
     _fill(leader_ids, 0.0)
     for expert in range(len(keys) - 1, -1, -1):
-        key = _get(keys, expert)
+        key, logit = _get(keys, expert), _get(logits, expert)
         if not any_lane(key >= _get(leaders, len(leaders) - 1)):
             continue
-        moving, moving_id = key, zeros(keys) + expert
+        moving, moving_logit, moving_id = key, logit, zeros(keys) + expert
         for slot in range(min(len(leaders), len(keys) - expert)):
-            held, held_id = _get(leaders, slot), _get(leader_ids, slot)
-            wins = key >= held
-            _put(leaders, slot, where(wins, moving, held))
-            _put(leader_ids, slot, where(wins, moving_id, held_id))
-            moving, moving_id = where(wins, held, moving), where(wins, held_id, moving_id)
+            wins = key >= _get(leaders, slot)
+            if biased:
+                wins = (key > _get(leaders, slot)) | wins & (logit >= _get(leader_logits, slot))
+                moving_logit = _swap(leader_logits, slot, wins, moving_logit)
+            moving = _swap(leaders, slot, wins, moving)
+            moving_id = _swap(leader_ids, slot, wins, moving_id)
+
+
+@inline
+def _swap(tile: HostArray, row: int, lanes: Any, value: Any) -> Any:
+    """Exchange some lanes of a row with those of ``value``."""
+    held = _get(tile, row)
+    _put(tile, row, where(lanes, value, held))
+    return where(lanes, held, value)
+
+
+@inline
+def _add_up(tile: HostArray, sums: HostArray) -> Any:
+    _fill(sums, 0.0)
+    for row in range(len(tile)):
+        _accumulate(sums, row, _get(tile, row))
+    return _fold(sums)
 
 
 @kernel(writes=("ids", "weights", "scores"))
@@ -205,13 +253,18 @@ def _gate(
     squares, sums = _new_tile(2 * LANES, weights), _new_tile(LANES, weights)
     merits, tiebreaks = _new_tile(num_groups, weights), _new_tile(num_groups, weights)
     chosen, chosen_ids = _new_tile(k, weights), _new_tile(k, weights)
+    chosen_logits, nans_in_bias = _new_tile(k, weights), 0
+    for shift in bias:
+        nans_in_bias += shift != shift
 
     for first in range(start * LANES, stop * LANES, LANES):
         count = min(LANES, len(logits) - first)
         _read(logits, first, count, squares, tile)
+        faults = _clear_nans(tile)  # With any, a token's scores serve only to choose valid ids.
         peak = total = zeros(tile)
         if not sigmoid:
             peak, total = _softmax_terms(tile, sums)
+            faults = where(_infinite(peak), 1, faults)
 
         for expert in range(num_experts if len(bias) or len(scores) else 0):
             score = _score(_get(tile, expert), sigmoid, peak, total)
@@ -219,14 +272,14 @@ def _gate(
                 key = score + bias[expert]
                 _put(keys, expert, where(key > -np.inf, key, -np.inf))
             if len(scores):
-                _put(sums, 0, score)
+                _put(sums, 0, where(faults > 0, np.nan, score))
                 for token in range(count):
                     scores[first + token, expert] = sums[0, token]
 
         if num_groups > 1:
             for group in range(num_groups):
                 best, key = _two_best(keys, group * group_size, group_size)
-                _put(tiebreaks, group, zeros(tile) if len(bias) else best)
+                _put(tiebreaks, group, _largest(tile, group * group_size, group_size))
                 merit = best if len(bias) else _score(best, sigmoid, peak, total)
                 for taken in range(1, group_top):
                     if taken > 1:
@@ -234,19 +287,26 @@ def _gate(
                     merit = merit + (key if len(bias) else _score(key, sigmoid, peak, total))
                 _put(merits, group, where(merit > -np.inf, merit, -np.inf))
             _keep_groups(keys, merits, tiebreaks, topk_groups)
-        _choose(keys, chosen, chosen_ids)
+        _choose(keys, tile, len(bias) > 0, chosen, chosen_logits, chosen_ids)
 
-        _fill(sums, 0.0)
         for slot in range(k):
             for token in range(count):
-                expert = int(chosen_ids[slot, token])
-                ids[first + token, slot] = expert
-                chosen[slot, token] = tile[expert, token]
-            _put(chosen, slot, _score(_get(chosen, slot), sigmoid, peak, total))
-            _accumulate(sums, slot, _get(chosen, slot))
-        divisor = _fold(sums) if normalize else zeros(tile)
+                ids[first + token, slot] = int(chosen_ids[slot, token])
+            if not len(bias):
+                _put(chosen_logits, slot, _get(chosen, slot))
+            _put(chosen, slot, _score(_get(chosen_logits, slot), sigmoid, peak, total))
+        divisor = _add_up(chosen, sums) if normalize else zeros(tile) + 1
+        faint = zeros(tile) + FAINT > divisor
+        if any_lane(faint):
+            # Such scores are as e^x, so their ratios come from the distances to the best logit.
+            best = _largest(chosen_logits, 0, k)
+            faults = where(faint & _infinite(best), 1, faults)
+            for slot in range(k):
+                _swap(chosen, slot, faint, _below_peak(_get(chosen_logits, slot), best))
+            divisor = _add_up(chosen, sums)
         for slot in range(k):
-            _put(chosen, slot, _get(chosen, slot) / where(divisor > 0, divisor, 1) * scaling)
+            weight = _get(chosen, slot) / divisor * scaling
+            _put(chosen, slot, where(faults + nans_in_bias > 0, np.nan, weight))
             for token in range(count):
                 weights[first + token, slot] = chosen[slot, token]
     swap_mode(mode)

@@ -25,7 +25,8 @@ def topk_gate(
     scores: DeviceArray | None = None,
 ) -> tuple[DeviceArray, DeviceArray]:
     num_tokens, num_experts = logits.shape
-    plan = _plan(num_tokens, num_experts, logits.dtype, logits.address % 16, options.num_groups)
+    lists = options.num_groups, bias is not None
+    plan = _plan(num_tokens, num_experts, logits.dtype, logits.address % 16, *lists)
     wide, blocks, width, length = plan
     shape = (num_tokens, options.k)
     ids, weights = gpu.arrays.result(shape, INT32), gpu.arrays.result(shape, wide)
@@ -40,11 +41,16 @@ def topk_gate(
 
 @planned
 def _plan(
-    num_tokens: int, num_experts: int, dtype: DType, misalignment: int, num_groups: int
+    num_tokens: int,
+    num_experts: int,
+    dtype: DType,
+    misalignment: int,
+    num_groups: int,
+    biased: bool,
 ) -> tuple[DType, int, int, int]:
     """The dtype to compute in, the blocks, the bytes in a load, and the length of a warp's list."""
     wide, blocks = wide_float(dtype), blocks_for(num_tokens, GATE_WARPS)
-    entries = num_experts + (2 * num_groups if num_groups > 1 else 0)
+    entries = (1 + biased) * num_experts + (2 * num_groups if num_groups > 1 else 0)
     length = -(-entries // 4) * 4
     if length > SHARED_LIST:
         blocks = min(blocks, max(1, SPILL_BYTES // (GATE_WARPS * length * wide.itemsize)))

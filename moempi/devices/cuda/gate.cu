@@ -1,12 +1,13 @@
 // The top-k gate. A warp owns a token, and lists its logits in shared memory. For softmax's sum,
 // lane j owns the columns c with c % 32 == j, and shuffles add the lanes up by one fixed tree. A
 // team of lanes rates each group by its best keys, added from the best down. Groups and then experts
-// are chosen as ranking.cuh describes: key and id order them totally, so there is one result.
+// are chosen as ranking.cuh describes: key, logit and id order them totally, so there is one result.
 #include "packed.cuh"
 #include "ranking.cuh"
 
 constexpr int GATE_WARPS = 4;
 constexpr int SHARED_LIST = 1088;  // A warp's list lies in shared memory if it is no longer.
+constexpr float FAINT = 0x1p-60f;  // Chosen scores that add up to less may have lost bits.
 
 // The constants of `gate_exp`, which cpu/_simd_math.py mirrors.
 template <class T>
@@ -60,16 +61,31 @@ __device__ __forceinline__ T warp_total(T sum) {
   return sum;
 }
 
+template <class T>
+__device__ __forceinline__ T warp_peak(T peak) {
+#pragma unroll
+  for (int n = WARP / 2; n; n /= 2) peak = max(__shfl_xor_sync(ALL_LANES, peak, n), peak);
+  return peak;
+}
+
+// x - peak, which is 0 at an infinite peak too.
+template <class T>
+__device__ __forceinline__ T below(T peak, T x) {
+  return x == peak ? 0 : x - peak;
+}
+
 template <class Format, class T = typename Format::Wide>
 __device__ __forceinline__ T load_logit(const typename Format::Stored* row, int expert) {
   return no_nan(Format::widen(row[expert]));
 }
 
-// Widens a token's logits into `keys`, and returns the greatest that this lane saw.
+// Widens a token's logits into `keys`, with minus infinity for NaN. Returns the greatest that this
+// lane saw, or NaN if it saw one.
 template <class V, class T>
 __device__ __forceinline__ T list_logits(const V* __restrict__ row, int num_experts, T* keys) {
   constexpr int RUN = V::size * sizeof(T) < 16 ? V::size : 16 / sizeof(T);
   T peak = lowest();
+  bool has_nan = false;
 #pragma unroll 1
   for (int v = threadIdx.x; v < num_experts / V::size; v += WARP) {
     const V logits = row[v];
@@ -78,36 +94,36 @@ __device__ __forceinline__ T list_logits(const V* __restrict__ row, int num_expe
       Vector<T, RUN> run;
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
-        run.at[i] = no_nan(logits.get(first + i));
+        const T logit = logits.get(first + i);
+        has_nan |= isnan(logit);
+        run.at[i] = no_nan(logit);
         peak = max(run.at[i], peak);
       }
       *reinterpret_cast<Vector<T, RUN>*>(keys + v * V::size + first) = run;
     }
   }
-  return peak;
+  return has_nan ? T(barred()) : peak;
 }
 
 // The function that scores one token's logits. A whole warp constructs it.
 template <class T>
 struct Scorer {
   bool sigmoid;
+  bool undefined;  // The scores then serve only to choose valid ids.
   T peak, total = 0;
 
   __device__ __forceinline__ Scorer(const T* logits, int num_experts, T lane_peak, bool sigmoid)
-      : sigmoid(sigmoid), peak(lane_peak) {
+      : sigmoid(sigmoid), undefined(__any_sync(ALL_LANES, isnan(lane_peak))), peak(lane_peak) {
     if (sigmoid) return;
-#pragma unroll
-    for (int n = WARP / 2; n; n /= 2) peak = max(__shfl_xor_sync(ALL_LANES, peak, n), peak);
+    peak = warp_peak(no_nan(peak));
+    undefined |= isinf(peak);
 #pragma unroll 1
-    for (int c = threadIdx.x; c < num_experts; c += WARP) total += gate_exp(below_peak(logits[c]));
+    for (int c = threadIdx.x; c < num_experts; c += WARP) total += gate_exp(below(peak, logits[c]));
     total = warp_total(total);
   }
 
-  // x - peak, which is 0 at an infinite peak too.
-  __device__ __forceinline__ T below_peak(T x) const { return x == peak ? 0 : x - peak; }
-
   __device__ __forceinline__ T operator()(T x) const {
-    const T term = gate_exp(sigmoid ? (x > 0 ? -x : x) : below_peak(x));
+    const T term = gate_exp(sigmoid ? (x > 0 ? -x : x) : below(peak, x));
     return (sigmoid && x > 0 ? 1 : term) / (sigmoid ? term + 1 : total);
   }
 };
@@ -142,42 +158,48 @@ struct Groups {
 // The key that follows a group's `taken` best, of which `last` is the least.
 template <class T>
 __device__ __forceinline__ T next_best(const T* keys, Groups groups, int group, T last, int taken) {
-  T below = lowest();
+  T next = lowest();
   int as_good = 0;
   if (group < groups.count) {
     groups.for_members(group, [&](int expert) {
       if (keys[expert] >= last) ++as_good;
-      else below = max(below, keys[expert]);
+      else next = max(next, keys[expert]);
     });
   }
 #pragma unroll 1
   for (int n = groups.team / 2; n; n /= 2) {
     as_good += __shfl_xor_sync(ALL_LANES, as_good, n);
-    below = max(below, __shfl_xor_sync(ALL_LANES, below, n));
+    next = max(next, __shfl_xor_sync(ALL_LANES, next, n));
   }
-  return as_good > taken ? last : below;
+  return as_good > taken ? last : next;
 }
 
 // Bars the experts outside the `count` best groups. The list has room for their merits and
 // tiebreaks after the keys.
 template <class T>
-__device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, int top,
-                                            Scorer<T> score, bool biased) {
+__device__ __forceinline__ void keep_groups(T* keys, const T* logits, Groups groups, int count,
+                                            int top, Scorer<T> score, bool biased) {
   T* const merits = keys + groups.count * groups.size;
   T* const tiebreaks = merits + groups.count;
   // All teams go round together, for the sake of the shuffles.
 #pragma unroll 1
   for (int group = groups.first; group - groups.first < groups.count; group += groups.stride) {
-    T best = lowest(), second = lowest();
+    T best = lowest(), second = lowest(), best_logit = lowest();
     const auto take = [&](T key) {
       second = max(second, min(key, best));
       best = max(key, best);
     };
-    if (group < groups.count) groups.for_members(group, [&](int expert) { take(keys[expert]); });
+    if (group < groups.count) {
+      groups.for_members(group, [&](int expert) {
+        take(keys[expert]);
+        best_logit = max(logits[expert], best_logit);
+      });
+    }
 #pragma unroll 1
     for (int n = groups.team / 2; n; n /= 2) {
       second = max(second, __shfl_xor_sync(ALL_LANES, second, n));
       take(__shfl_xor_sync(ALL_LANES, best, n));
+      best_logit = max(__shfl_xor_sync(ALL_LANES, best_logit, n), best_logit);
     }
     T merit = biased ? best : score(best), key = second;
 #pragma unroll 1
@@ -187,7 +209,7 @@ __device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, i
     }
     if (group < groups.count && groups.rank == 0) {
       merits[group] = no_nan(merit);
-      tiebreaks[group] = biased ? 0 : best;
+      tiebreaks[group] = best_logit;
     }
   }
   __syncwarp();
@@ -200,8 +222,9 @@ __device__ __forceinline__ void keep_groups(T* keys, Groups groups, int count, i
   __syncwarp();
 }
 
-// A block is WARP by GATE_WARPS threads. A list has an entry for each expert, and with groups two
-// for each group. `spill` is null, or has `list_length` entries, a multiple of 4, for every warp.
+// A block is WARP by GATE_WARPS threads. A list has each expert's logit, then with a bias its key,
+// and with groups two entries for each group. `spill` is null, or has `list_length` entries, a
+// multiple of 4, for every warp.
 template <class Format, class T = typename Format::Wide>
 __global__ void __launch_bounds__(WARP * GATE_WARPS, sizeof(T) == 4 ? 10 : 6)
     topk_gate(const typename Format::Stored* __restrict__ logits, i64 num_tokens, i64 num_experts,
@@ -212,46 +235,68 @@ __global__ void __launch_bounds__(WARP * GATE_WARPS, sizeof(T) == 4 ? 10 : 6)
   const int lane = threadIdx.x, width = int(num_experts);
   const u32 warp = blockIdx.x * GATE_WARPS + threadIdx.y;
 
-  const auto gate_tokens = [&](T* keys) {
+  const auto gate_tokens = [&](T* listed) {
+    T* const keys = bias ? listed + width : listed;
     for (u32 t = warp; t < u32(num_tokens); t += gridDim.x * GATE_WARPS) {
       const u64 first_logit = u64(t) * u32(width), first_slot = u64(t) * u32(k);
       const auto* const row = logits + first_logit;
       T lane_peak;
       with_width<sizeof *row>(vector_width, [&](auto vector) {
         using V = Packed<Format, decltype(vector)::bytes>;
-        lane_peak = list_logits(reinterpret_cast<const V*>(row), width, keys);
+        lane_peak = list_logits(reinterpret_cast<const V*>(row), width, listed);
       });
       __syncwarp();
-      const Scorer<T> score(keys, width, lane_peak, sigmoid);
+      const Scorer<T> score(listed, width, lane_peak, sigmoid);
 
-      // The keys stay the logits, unless there is a bias.
+      bool undefined = score.undefined;
       if (bias || scores) {
 #pragma unroll 1
         for (int c = lane; c < width; c += WARP) {
-          const T shift = bias ? bias[c] : 0, value = score(keys[c]);
-          if (scores) scores[first_logit + c] = value;
+          const T shift = bias ? bias[c] : 0, value = score(listed[c]);
+          if (scores) scores[first_logit + c] = score.undefined ? T(barred()) : value;
           if (bias) keys[c] = no_nan(value + shift);
+          undefined |= isnan(shift);
         }
+        undefined = __any_sync(ALL_LANES, undefined);
         __syncwarp();
       }
       if (num_groups > 1) {
-        keep_groups(keys, Groups(width, int(num_groups)), int(topk_groups), int(group_top), score,
-                    bias != nullptr);
+        keep_groups(keys, listed, Groups(width, int(num_groups)), int(topk_groups), int(group_top),
+                    score, bias != nullptr);
       }
 
       // Slot j belongs to lane j % 32. Its last weight waits for the sum in a register.
       T* const weight = weights + first_slot;
       T sum = 0, last = 0;
-      take_best(Candidates<T, false>{keys, nullptr, width}, int(k), [&](int slot, int expert) {
+      const auto take = [&](int slot, int expert) {
         if (slot >= WARP) weight[slot - WARP] = last;
         ids[first_slot + slot] = expert;
         sum += last = score(load_logit<Format>(row, expert));
-      });
+      };
+      if (bias) take_best(Candidates<T, true>{keys, listed, width}, int(k), take);
+      else take_best(Candidates<T, false>{keys, nullptr, width}, int(k), take);
       sum = warp_total(sum);
-      const T divisor = normalize && sum > 0 ? sum : 1;
+
+      // Such scores are as e^x, so their ratios come from the distances to the best chosen logit.
+      if (normalize && sum < FAINT) {
+        const auto logit = [&](int slot) { return load_logit<Format>(row, ids[first_slot + slot]); };
+        T best = lowest();
+#pragma unroll 1
+        for (int slot = lane; slot < int(k); slot += WARP) best = max(logit(slot), best);
+        best = warp_peak(best);
+        undefined |= isinf(best);
+        sum = 0;
+#pragma unroll 1
+        for (int slot = lane; slot < int(k); slot += WARP) {
+          sum += weight[slot] = last = gate_exp(below(best, logit(slot)));
+        }
+        sum = warp_total(sum);
+      }
+      const T divisor = normalize ? sum : 1;
 #pragma unroll 1
       for (int slot = lane; slot < int(k); slot += WARP) {
-        weight[slot] = (slot + WARP < int(k) ? weight[slot] : last) / divisor * scaling;
+        const T term = slot + WARP < int(k) ? weight[slot] : last;
+        weight[slot] = undefined ? T(barred()) : term / divisor * scaling;
       }
     }
   };
