@@ -27,11 +27,21 @@ class LocalExperts:
 
     def __call__(self, batch: Batch) -> Tensor:
         rows, offsets = batch.x, batch.device_offsets
+        if torch.is_grad_enabled() and not batch.counts.all():
+            self._zero_idle_gradients(offsets)
         if len(rows):
             return self._run(rows, offsets)
         # One row of zeros keeps the weights in the graph, or FSDP would skip their reduction here.
         offsets = torch.arange(len(offsets), device=rows.device, dtype=offsets.dtype).clamp(max=1)
         return self._run(rows.sum(0, keepdim=True, dtype=rows.dtype), offsets)[:0]
+
+    def _zero_idle_gradients(self, offsets: Tensor) -> None:
+        """On some GPUs, torch's ``grouped_mm`` writes no gradient for an expert with no rows."""
+        idle = (offsets.diff() == 0)[:, None, None]
+        # transformers has put this call's own views of the weights in the parameters' places.
+        for weight in self._module.parameters(recurse=False):
+            if weight.grad_fn is not None and weight.ndim == 3 and len(weight) == len(idle):
+                weight.register_hook(lambda gradient: gradient.masked_fill(idle, 0))
 
     def _run(self, rows: Tensor, offsets: Tensor) -> Tensor:
         if self._standard and self._module.config._experts_implementation in ("auto", "grouped_mm"):

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import moempi.transformers
-from moempi.transformers import _implementation
+from moempi.transformers import _experts, _implementation
 from tests.backends import missing
 from tests.ranks import RANK, SIZE, WORLD
 from tests.transformers import models
@@ -95,6 +95,30 @@ def test_ranks_that_get_no_rows(folder, batches, experts):
     saved = Saved(folder, model)
     assert_same_step(saved.spread(experts_implementation=experts), saved.alone())
     assert any(batches) == (RANK == 0)
+
+
+@needs(1)
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_an_expert_with_no_rows_has_a_gradient_of_zero(folder, monkeypatch, own_forward):
+    grouped_mm, unwritten = torch.nn.functional.grouped_mm, []
+
+    def leaving_idle_gradients_unwritten(rows, weights, *, offs):
+        idle = offs.diff(prepend=offs.new_zeros(1)) == 0
+        unwritten.append(bool(idle.any()))
+        weights = weights.view_as(weights)
+        weights.register_hook(lambda it: it.masked_fill(idle[:, None, None], torch.nan))
+        return grouped_mm(rows, weights, offs=offs)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_idle_gradients_unwritten)
+    if own_forward:
+        monkeypatch.setattr(_experts, "_is_standard", lambda _: False)
+    model = build(small_config("gpt_oss"))
+    model.model.layers[0].mlp.router.bias.data[:2] += 30
+    model.model.layers[0].mlp.router.bias.data[2::3] -= 30
+    model.model.layers[1].mlp.router.bias.data[:3] += 30  # The last rank gets no rows at all.
+    saved = Saved(folder, model)
+    assert_same_step(saved.spread(experts_implementation="grouped_mm"), saved.alone())
+    assert any(unwritten)
 
 
 @needs(1)
