@@ -46,7 +46,8 @@ def layer(put, x, ids, weights):
 def fixed_layer(put, x, ids, weights):
     """The routes overflow, so every row is written."""
     with moempi.Group() as group:
-        fixed = moempi.ExpertParallel(EXPERTS, group, alignment=4).fixed(x, K, 70, max_rows=148)
+        ep = moempi.ExpertParallel(EXPERTS, group, alignment=4)
+        fixed = ep.fixed(x, K, 70, max_rows=148, overflow="drop")
         batch = fixed.dispatch(x, ids, weights)
         out = fixed.combine(batch.x, batch.handle)
     return [batch.x, batch.weights, batch.device_offsets, batch.topk_idx, out]

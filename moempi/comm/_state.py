@@ -19,8 +19,9 @@ from moempi.comm._work import Job, ProgressThread, Task
 from moempi.comm.control._abort import abort_job
 from moempi.comm.control._agreement import Rounds
 from moempi.comm.control._channel import Channel, log
-from moempi.comm.control._diagnosis import is_shared
-from moempi.comm.control._finalize import before_finalize
+from moempi.comm.control._diagnosis import diagnose, is_shared, make_report
+from moempi.comm.control._finalize import before_finalize, fail_at_exit
+from moempi.comm.control._late_faults import LateFaults
 from moempi.comm.control._lifecycle import Phase
 from moempi.comm.transport._shm import Slab
 from moempi.comm.transport._transports import Transports
@@ -43,8 +44,9 @@ class GroupState:
         self.channel = channel = Channel(comm, timeout)
         self.life, self.rank, self.size = channel.life, channel.rank, channel.size
         self.transports = Transports(channel, requested)
-        self.layers = self.dispatches = self.fixed_layers = 0
+        self.layers = self.dispatches = self.fixed_layers = self.fixed_dispatches = 0
         """How many have succeeded, which is the same on all ranks."""
+        self.late_faults = LateFaults()
         self._rounds = Rounds(channel)
         self._number = next(_numbers)
         self._thread_level = MPI.Query_thread()
@@ -217,27 +219,41 @@ class GroupState:
         """Whether a call on this group has raised ``error`` on all of its ranks."""
         return getattr(error, "_raised_by_group", None) == self._number
 
+    def answer_for(self, take_fault: Callable[[], Exception | None]) -> None:
+        """On all ranks: have ``close``, or else the exit, raise a fault that no call has."""
+        self.late_faults.sources.append(take_fault)
+        _unfinished.add(self)
+
     # Ending
 
     def close(self) -> None:
-        def body(call: Collective) -> None:
+        def body(call: Collective) -> Exception | None:
             sent = np.full((self.size, 1), self.channel.excuses_sent, INT64)
             theirs = call.agree(None, sent, last=True)
             self.channel.hear_excuses(int(theirs.sum() - theirs[self.rank, 0]))
+            fault = None
+            if self.late_faults.sources:
+                self.transports.finish()
+                reports = self.channel.allgather(make_report({}, self.late_faults.take()))
+                fault = diagnose(dict(enumerate(reports)))
             self.free()
+            return fault
 
         if self.life.phase is Phase.INHERITED:
             return
         if self._progress is not None:
             self._progress.drain()
+        fault = None
         try:
             if self.life.usable:
-                self.run("close", body)
+                fault = self.run("close", body)
         except RuntimeError:
             # A peer that left has its own error to show, and there is nothing more to do here.
             if self.life.usable or self.transports.failed:
                 raise
         _unfinished.discard(self)
+        if fault is not None:
+            raise fault
         if self._progress is not None:
             _raise_lost_error(self._progress)
 
@@ -274,6 +290,11 @@ class GroupState:
         try:
             if self.life.usable:
                 self.transports.finish()
+                if (fault := self.late_faults.take()) is not None:
+                    log.error(
+                        "rank %d exits with a fault that nothing raised: %s", self.rank, fault
+                    )
+                    fail_at_exit()
         except (RuntimeError, TimeoutError) as error:
             # The job has used rows that never came, so it must not end as a success.
             abort_job(f"{error}; ending all ranks")

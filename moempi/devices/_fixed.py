@@ -10,16 +10,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeAlias
 
+import numpy as np
+
 from moempi.devices._buffer import B
-from moempi.devices._dtypes import DType, HostArray
+from moempi.devices._dtypes import INT64, DType, HostArray
 
 HEADER_WORDS = 2
 """A rank's routing starts with its *tag*, which names the call, and its T. Then come ``[M, K]``
 weights and ``[M, K]`` ids, in int32 words."""
 
-OUT_OF_RANGE, REPEATED, OTHER_CALL, OVERFLOW, TRANSFERS, STATUS_WORDS = range(6)
+FAULTY = -(2**31)
+"""The bit of a posted tag that says that its rank has a fault from an earlier call."""
+LOST = -2
+"""In place of a bad id, and in the maps in place of the row of a slot that a fault has cost."""
+NAN_BYTE = 0xFF
+"""Repeated, it is a NaN of every dtype that can be summed."""
+
+OUT_OF_RANGE, REPEATED, OTHER_CALL, OVERFLOW, BAD_IDS, TRANSFERS, STATUS_WORDS = range(7)
 """The int32 status, -1 at first: the lowest token of this rank's with a bad id, and with a repeated
-one; the lowest rank with another tag; the most rows needed, if too many; a count of transfers."""
+one; the lowest rank with another tag; the most rows needed, if too many; on a GPU, whether either
+of the first two was set before the latest post; a count of transfers."""
 
 
 class FixedLayout(NamedTuple):
@@ -45,6 +55,8 @@ class FixedLayout(NamedTuple):
     """Whether all ranks use the same host buffers. The rows that go back then stand by sender, and
     only for the tokens that it served. Otherwise there is a block for each rank, with room for all
     M of its tokens and zeros for those not served, and then a block from each rank but this."""
+    drops: bool = False
+    """Whether ``row_limit`` is a capacity, so that an overflow is no fault."""
 
     @property
     def routing_words(self) -> int:
@@ -83,15 +95,23 @@ class FixedKernels(ABC, Generic[B]):
     def post(self, inbox: Inbox[B], tag: int, sources: Sequence[B], ids: B, weights: B) -> bool:
         """Write this rank's ``[T, width]`` sources and its routing. A bad id is noted, and dropped.
 
-        ``[T, K]`` ids have any integer dtype. The heartbeat gets a new number.
+        ``[T, K]`` ids have any integer dtype. The heartbeat gets a new number. On a GPU the tag
+        gets ``FAULTY`` if the status has a fault from an earlier call.
 
         Returns:
             Whether the host already knows of a bad id.
         """
 
-    @abstractmethod
-    def check_tags(self, routing: B, tag: int) -> None:
-        """Note any rank that has posted another tag. The heartbeat becomes 0."""
+    def new_verdicts(self, count: int) -> HostArray:
+        """int64 words on the host that ``check_tags`` can write to."""
+        return np.empty(count, INT64)
+
+    def check_tags(self, routing: B, verdict: HostArray | None) -> None:
+        """On a GPU, note any rank whose tag is not this one's. The heartbeat becomes 0.
+
+        A ``verdict`` gets whether there is one, or any tag is ``FAULTY``. Ranks with
+        host arrays need none of this, since they have met in a round.
+        """
 
     @abstractmethod
     def map(self, routing: B, weights: B, offsets: B, ids: B) -> FixedMaps[B]:
@@ -114,8 +134,19 @@ class FixedKernels(ABC, Generic[B]):
 
     @abstractmethod
     def reduce(self, maps: FixedMaps[B], y: B, weighted: bool, returning: B) -> None:
-        """Write this rank's part of the rows that go back. Rows that ``y`` lacks count as zeros."""
+        """Write this rank's part of the rows that go back."""
 
     @abstractmethod
     def add_up(self, maps: FixedMaps[B], returning: B, weighted: bool, out: B) -> None:
         """Sum what has come back into ``[T, H]``: by rank, or with ``by_slot`` by expert."""
+
+    @abstractmethod
+    def withhold(self, maps: FixedMaps[B], returning: B) -> None:
+        """In place of ``reduce``, make this rank's part of the rows that go back NaN."""
+
+    @abstractmethod
+    def spoil(self, maps: FixedMaps[B], routing: B, out: B) -> None:
+        """After ``add_up``, make the sum of each token that has lost a slot to a fault NaN.
+
+        On a GPU it first does as ``check_tags``, and if a tag differs all sums become NaN.
+        """

@@ -98,13 +98,15 @@ class StreamOrder:
 
     def __init__(self, streams: Streams) -> None:
         """The current stream has made the buffers."""
-        self._streams, self._end = streams, streams.record()
+        self._streams = streams
+        self.end = streams.record()
+        """That of the latest call outside a graph."""
         self._home = self._latest = streams.current()
 
     def enter(self) -> None:
         streams = self._streams
         if streams.current() != self._latest and not streams.capturing():
-            streams.wait(self._end)
+            streams.wait(self.end)
 
     def leave(self, owner: object, borrowed: tuple[object, Hashable] | None = None) -> Hashable:
         """End a call, and name its stream. It may have ``borrowed`` from the stream of another."""
@@ -116,5 +118,5 @@ class StreamOrder:
         if borrowed is not None and borrowed[1] != place:
             streams.hold(borrowed[0])
         if not captured:
-            self._latest, self._end = stream, streams.record()
+            self._latest, self.end = stream, streams.record()
         return place

@@ -1,7 +1,8 @@
 """The layer with fixed shapes, for decoding and CUDA graphs.
 
-Its calls have no round in which ranks could learn of each other's errors. So a rank always takes
-part, and remembers what was wrong until ``check``.
+In a graph, its calls have no round in which ranks could learn of each other's errors. So a rank
+always takes part, the tokens that a fault has touched come back as NaN, and the fault is raised
+later: by ``check``, a later dispatch, the group's ``close`` or the exit, whichever comes first.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from moempi.comm.control._late_faults import Verdict
 from moempi.comm.control._signature import Signature
 from moempi.devices._arguments import (
     as_flag,
@@ -30,6 +32,7 @@ from moempi.devices._limits import MAX_TOPK
 from moempi.devices._lookup import device_of, host_device, plain_forms
 from moempi.devices._streams import StreamOrder, not_capturable
 from moempi.parallel._batch import Batch, FixedBatch
+from moempi.parallel._faults import Faults
 from moempi.parallel._inputs import Layer, check_dispatch
 from moempi.parallel._plan import Handle, PostedPlan
 from moempi.parallel._posts import Posts, lay_out, slab_bytes
@@ -49,20 +52,34 @@ class Fixed:
     """What ``ExpertParallel.fixed`` returns. Every rank makes each call, in the same order."""
 
     def __init__(
-        self, layer: Layer, like: Array, k: int, max_tokens: int, max_rows: int | None, fp8: bool
+        self,
+        layer: Layer,
+        like: Array,
+        k: int,
+        max_tokens: int,
+        max_rows: int | None,
+        overflow: str,
+        fp8: bool,
     ) -> None:
-        self._layer, self._state, self._serial = layer, layer.state, 0
-        self._problem: tuple[type[Exception], str] | None = None
+        self._layer, self._state = layer, layer.state
         self._checked: dict[tuple[Form, Form, Form], _Checked] = {}
         self._plain: dict[object, _Checked] = {}
-        *idle, y = self._state.run("fixed", self._open, like, k, max_tokens, max_rows, fp8)
+        given = like, k, max_tokens, max_rows, overflow, fp8
+        *idle, y = self._state.run("fixed", self._open, *given)
         # A round trip loads the kernels and connects NCCL's peers, which a capture does not allow.
         self._state.run("fixed", self._dispatch, *idle, agrees=False)
         self._state.run("fixed", self._combine, y, self._latest, True, agrees=False)
         self.check()
 
     def _open(
-        self, call: Collective, like: Array, k: int, tokens: int, max_rows: int | None, fp8: bool
+        self,
+        call: Collective,
+        like: Array,
+        k: int,
+        tokens: int,
+        max_rows: int | None,
+        overflow: str,
+        fp8: bool,
     ) -> list[Array]:
         """Agree and allocate. Returns a dispatch's arguments for one idle token, and a ``y``."""
         layer, state, experts = self._layer, self._state, self._layer.experts
@@ -75,6 +92,9 @@ class Fixed:
         fp8, topk = as_flag("fp8", fp8), as_int("k", k, 1, MAX_TOPK)
         tokens = as_int("max_tokens", tokens, 1)
         limit = None if max_rows is None else as_int("max_rows", max_rows, 0)
+        if not isinstance(overflow, str) or overflow not in ("raise", "drop"):
+            kind = ValueError if isinstance(overflow, str) else TypeError
+            raise kind(f"overflow is {overflow!r}; pass 'raise' or 'drop'")
         padding = experts.num_experts * (layer.alignment - 1)
         check_rows("rows for all ranks' slots", 2 * state.size * tokens * topk + padding)
         options = wide_float(native), layer.alignment, layer.rank_invariant, limit
@@ -82,7 +102,7 @@ class Fixed:
         if fp8:
             rows = [(self._width, arrays.float8), scale_layout(self._width, False)]
         values = {"dtype": self._dtype, "width": self._width, "k": topk, "max_tokens": tokens}
-        values |= {"max_rows": limit, "fp8_flag": fp8}
+        values |= {"max_rows": limit, "overflow": overflow, "fp8_flag": fp8}
         call.agree(device, None, {**layer.signature.values, **values}, last=True)
         back = self._width * native.itemsize
         slab = state.slab(slab_bytes(layout, rows, back)) if device.on_host else None
@@ -92,7 +112,7 @@ class Fixed:
         self._capturable = state.size == 1 or transport.returns_early
         apart = not device.on_host or experts.placement.has_copies
         load = arrays.upload(np.zeros(experts.num_experts, INT64)) if apart else layer.load
-        layout = layout._replace(shared=slab is not None)
+        layout = layout._replace(shared=slab is not None, drops=overflow == "drop")
         self._posts = Posts(device, experts, layout, rows, slab, load, transport.new_heartbeat())
         self._posts.returning(self._width, native)
         if layer.node_sums:
@@ -110,8 +130,10 @@ class Fixed:
         warm_up = [arrays.upload(it, result=True) for it in idle]
         warm_up.append(arrays.result(self._rows_form[0], self._dtype))
         self._order = StreamOrder(device.streams)
+        self._faults = Faults(self._posts, self._order)
         call.commit()
 
+        state.answer_for(self._faults.take_unraised)
         state.fixed_layers += 1
         if apart:
             layer.device_loads.append((device, load))
@@ -133,8 +155,16 @@ class Fixed:
 
         Returns:
             A batch with ``max_rows`` rows, of which the first ``device_offsets[-1]`` are written.
+
+        Raises:
+            ValueError: On every rank, if an earlier call had a fault that nothing has raised.
         """
-        run = self._state.run
+        run, late = self._state.run, self._state.late_faults
+        if not self._on_gpu:
+            if self._faults.any_on_host():  # The other ranks hear of it in their dispatch's round.
+                run("fixed.dispatch", self._raise_fault, self._faults.take_unraised)
+        elif not self._device.streams.capturing() and late.read_verdicts():
+            run("fixed.dispatch", self._raise_fault, late.take)
         outcome = run("fixed.dispatch", self._dispatch, x, topk_idx, topk_weights, agrees=False)
         if isinstance(outcome, Exception):
             raise outcome
@@ -149,7 +179,7 @@ class Fixed:
             weighted: Whether to multiply each row by its routing weight.
 
         Returns:
-            ``[..., H]``, zero for a token with no row.
+            ``[..., H]``, zero for a token with no row, and NaN for one that a fault has touched.
         """
         outcome = self._state.run("fixed.combine", self._combine, y, handle, weighted, agrees=False)
         if isinstance(outcome, Exception):
@@ -157,31 +187,30 @@ class Fixed:
         return outcome
 
     def check(self) -> None:
-        """Raise on all ranks what any has remembered since the last check. It waits for the GPU."""
-
-        def run(call: Collective) -> None:
-            call.transports.check_device(self._device)
-            call.transports.finish()
-            self._order.enter()
-            fault, problem, self._problem = self._posts.take_fault(), self._problem, None
-            self._order.leave(self._posts)
-            if problem is not None:
-                raise problem[0](problem[1])
-            if fault is not None:
-                raise ValueError(fault)
-            call.agree(None, None, self._name, last=True)
-
-        self._state.run("fixed.check", run)
+        """Raise on all ranks any fault that has not been raised on all. It waits for the GPU."""
+        self._state.run("fixed.check", self._raise_fault, self._faults.take, self._name)
 
     def __repr__(self) -> str:
         layout, place = self._posts.layout, self._device.place
         return f"<Fixed: {layout.max_tokens} tokens and {layout.num_rows} rows on {place}>"
 
+    def _raise_fault(
+        self,
+        call: Collective,
+        take: Callable[[], Exception | None],
+        signature: dict[str, str] | None = None,
+    ) -> None:
+        call.transports.check_device(self._device)
+        call.transports.finish()
+        if (fault := take()) is not None:
+            raise fault
+        call.agree(None, None, signature, last=True)
+
     def _dispatch(
         self, call: Collective, x: Array, ids: Array, weights: Array
     ) -> Batch | Exception:
         posts, on_gpu, problem = self._posts, self._on_gpu, None
-        copies = posts.copies
+        copies, state, faults = posts.copies, self._state, self._faults
         if on_gpu and not self._enter():
             return not_capturable(f"fixed.dispatch over {call.transports.device_name!r}")
         try:
@@ -198,13 +227,19 @@ class Fixed:
                 [self._new_rows(), self._new_scales()] if self._new_scales else [self._new_rows()]
             )
         except Exception as error:
-            problem, leading, sources = self._remember("fixed.dispatch", error), (0,), []
+            problem, leading, sources = faults.refuse("fixed.dispatch", error), (0,), []
             ids, weights = mapped, _ = posts.no_slots
-        row_weights, offsets, serial = posts.new_weights(), posts.new_offsets(), self._serial + 1
+        row_weights, offsets = posts.new_weights(), posts.new_offsets()
 
-        routing, posted = posts.gather(call, sources, ids, weights, self._dispatching, serial)
+        serial = state.fixed_dispatches + 1
+        heading = self._dispatching, serial, faults.withheld
+        routing, posted = posts.gather(call, sources, ids, weights, *heading)
+        verdict = None
+        if on_gpu:
+            verdict = None if self._device.streams.capturing() else faults.next_verdict()
+            posts.kernels.check_tags(routing, verdict)
         maps = posts.kernels.map(routing, row_weights, offsets, mapped)
-        self._serial = serial
+        state.fixed_dispatches = serial
         self._latest = plan = PostedPlan(posts, maps, serial, leading)
         if problem is None:
             posts.kernels.expand(maps, posted, outs)
@@ -212,6 +247,8 @@ class Fixed:
                 copies.name(mapped, kept)
         if on_gpu:
             plan.stream = self._order.leave(posts)
+        if verdict is not None:
+            state.late_faults.verdicts.append(Verdict(verdict, self._order.end))
         if problem is not None:
             return problem
         if plain:
@@ -233,13 +270,15 @@ class Fixed:
                 y = self._take_rows(y)
             out = self._device.arrays.result((math.prod(plan.leading), shape[1]), dtype)
         except Exception as error:
-            problem, y, out = self._remember("fixed.combine", error), self._no_rows, self._no_rows
+            problem, y, out = self._faults.refuse("fixed.combine", error), None, self._no_rows
 
         returning, signature = posts.returning(shape[1], dtype), self._combining[weighted]
         posts.combine(call, plan.maps, y, weighted, returning, out, signature, plan.serial)
+        posts.spoil(plan.maps, out)
         if on_gpu:
             self._order.leave(posts, (plan.maps, plan.stream))
         if problem is not None:
+            self._faults.withheld = self._state.size > 1
             return problem
         if len(plan.leading) != 1:
             out = out.reshape((*plan.leading, shape[1]))
@@ -251,11 +290,6 @@ class Fixed:
             return False
         self._order.enter()
         return True
-
-    def _remember(self, operation: str, error: Exception) -> Exception:
-        kinds = (it for it in (TypeError, ValueError, MemoryError) if isinstance(error, it))
-        self._problem = self._problem or (next(kinds, RuntimeError), f"{operation}: {error}")
-        return error
 
     # Arguments
 

@@ -241,6 +241,7 @@ class ExpertParallel(Unique):
         max_tokens: int,
         *,
         max_rows: int | None = None,
+        overflow: str = "raise",
         fp8: bool = False,
     ) -> Fixed:
         """Agree and allocate, once, for calls whose shapes do not depend on the routes.
@@ -250,9 +251,11 @@ class ExpertParallel(Unique):
             k: Slots a token.
             max_tokens: The most tokens that a rank passes in one call.
             max_rows: The rows of ``batch.x``; by default as many as any routing can need.
+            overflow: What it means if a rank's experts need more: ``"raise"``, a fault; or
+                ``"drop"``, that the slots past ``max_rows`` are dropped, as by a capacity.
             fp8: Whether ``dispatch`` quantizes the tokens.
         """
-        return Fixed(self._layer, like, k, max_tokens, max_rows, fp8)
+        return Fixed(self._layer, like, k, max_tokens, max_rows, overflow, fp8)
 
     def load(self, reset: bool = False) -> HostArray:
         """``[E]`` int64 slots that named each expert since the last reset, on all ranks together.

@@ -2,7 +2,9 @@
 
 A dispatch is an all-gather of every rank's tokens and routing, so no rank needs counts from
 another. Where the group shares memory, a rank posts them in a slab, and a barrier is all that it
-takes. Otherwise they travel as messages of one size, whose *tags* show that ranks are in one call.
+takes. Otherwise they travel as messages of one size. Where the host waits for those, the ranks meet
+in a round first, since MPI cannot match the messages of different calls. Where it does not, only
+their *tags* show that ranks are in one call.
 """
 
 from __future__ import annotations
@@ -18,9 +20,9 @@ from moempi.devices._buffer import Buffer, Form
 from moempi.devices._device import Device
 from moempi.devices._dtypes import INT32, DType, HostArray
 from moempi.devices._fixed import (
+    FAULTY,
     HEADER_WORDS,
     STATUS_WORDS,
-    TRANSFERS,
     FixedLayout,
     FixedMaps,
     Inbox,
@@ -134,7 +136,7 @@ class Posts:
         heartbeat: HostArray | None = None,
     ) -> None:
         self.device, self.experts, self.layout, arrays = device, experts, layout, device.arrays
-        self._slab = slab
+        self._slab, self._host_waits = slab, heartbeat is None
         self.copies = Copies(device, experts) if experts.placement.has_copies else None
         self.status = arrays.upload(np.full(STATUS_WORDS, -1, INT32))
         self.kernels = device.kernels.fixed(layout, self.status, load, heartbeat)
@@ -175,7 +177,7 @@ class Posts:
         """Put a batch where the group's next round shows it to all, unless it has bad ids."""
         inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
         if self.kernels.post(inbox, 0, sources, ids, weights):
-            self.take_fault()
+            self.status[:] = -1
             return None
         return inbox
 
@@ -187,11 +189,13 @@ class Posts:
         weights: Buffer,
         signature: Signature,
         serial: int,
+        faulty: bool,
     ) -> Inbox[Buffer]:
-        """Post a batch, and get the other ranks'."""
+        """Post a batch, and get the other ranks'. ``faulty`` says that the host has a fault."""
+        if self._slab is None:
+            self._begin_transfer(call, signature, serial)
         inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
-        tag = _tag(signature, serial)
-        self.kernels.post(inbox, tag, sources, ids, weights)
+        self.kernels.post(inbox, _tag(signature, serial) | FAULTY * faulty, sources, ids, weights)
         if self._slab is not None:
             call.phase("agree")
             call.meet(signature, serial)
@@ -201,7 +205,7 @@ class Posts:
                 rows = len(buffer) // self.layout.size
                 sends += [(peer, buffer[_block(rank, rows)]) for peer in peers]
                 receives += [(peer, buffer[_block(peer, rows)]) for peer in peers]
-            self._transfer(call, sends, receives, tag)
+            self._transfer(call, sends, receives)
         call.phase("expand")
         return inbox
 
@@ -220,16 +224,21 @@ class Posts:
         self,
         call: Collective,
         maps: FixedMaps[Buffer],
-        y: Buffer,
+        y: Buffer | None,
         weighted: bool,
         returning: Buffer,
         out: Buffer,
         signature: Signature,
         serial: int,
     ) -> None:
-        """Send the sums of ``y`` back, and add up in ``[T, H]`` those that come."""
+        """Send the sums of ``y`` back, or else NaN, and add up in ``[T, H]`` those that come."""
+        if self._slab is None:
+            self._begin_transfer(call, signature, serial)
         call.phase("reduce")
-        self.kernels.reduce(maps, y, weighted, returning)
+        if y is None:
+            self.kernels.withhold(maps, returning)
+        else:
+            self.kernels.reduce(maps, y, weighted, returning)
         if self._slab is not None:
             call.phase("agree")
             call.meet(signature, serial)
@@ -244,53 +253,30 @@ class Posts:
             reduce_rows(returning, ranks[: len(sums)], None, sums)
             reduce_rows(sums, nodes[: len(out)], None, out)
 
+    def spoil(self, maps: FixedMaps[Buffer], out: Buffer) -> None:
+        """After ``combine``, make the sums that a fault has touched NaN."""
+        self.kernels.spoil(maps, self._inboxes[0].routing, out)
+
     def _send_back(self, call: Collective, returning: Buffer, tag: int) -> None:
-        """Send each rank its block, after the header of a post with no tokens."""
+        """Send each rank its block; on a GPU, after the header of a post with no tokens."""
         (rank, size), peers = (self.layout.rank, self.layout.size), call.channel.peers
-        inbox = self._inboxes[0]
-        self.kernels.post(inbox, tag, [], *self.no_slots)
-        words = inbox.routing.reshape((-1,))
-        each, rows = self.layout.routing_words, self.layout.block_rows
-        headers = [words[start : start + HEADER_WORDS] for start in range(0, len(words), each)]
-        sends = [(peer, headers[rank]) for peer in peers]
+        inbox, rows, sends, receives = self._inboxes[0], self.layout.block_rows, [], []
+        if not self.device.on_host:
+            self.kernels.post(inbox, tag, [], *self.no_slots)
+            words, each = inbox.routing.reshape((-1,)), self.layout.routing_words
+            headers = [words[start : start + HEADER_WORDS] for start in range(0, len(words), each)]
+            sends += [(peer, headers[rank]) for peer in peers]
+            receives += [(peer, headers[peer]) for peer in peers]
         sends += [(peer, returning[_block(peer, rows)]) for peer in peers]
-        receives = [(peer, headers[peer]) for peer in peers]
         receives += [(peer, returning[_block(size + peer, rows)]) for peer in peers]
-        self._transfer(call, sends, receives, tag)
+        self._transfer(call, sends, receives)
 
-    def _transfer(
-        self, call: Collective, sends: list[Block], receives: list[Block], tag: int
-    ) -> None:
+    def _begin_transfer(self, call: Collective, signature: Signature, serial: int) -> None:
+        if self._host_waits:
+            call.agree(None, None, signature, serial=serial, last=True)
+        else:
+            call.channel.begun += 1
+
+    def _transfer(self, call: Collective, sends: list[Block], receives: list[Block]) -> None:
         call.phase("transfer")
-        call.channel.begun += 1
         call.transports.start(self.device, sends, receives)()
-        self.kernels.check_tags(self._inboxes[0].routing, tag)
-
-    def take_fault(self) -> str | None:
-        """What the kernels have noted since the last time, if anything. It waits for the device."""
-        arrays, layout, faults = self.device.arrays, self.layout, self.status[:TRANSFERS]
-        outside, repeated, other, needed = arrays.download(faults).tolist()
-        if max(outside, repeated, other, needed) < 0:
-            return None
-        arrays.copy(arrays.upload(np.full(TRANSFERS, -1, INT32)), faults)
-        if other >= 0:
-            return (
-                f"rank {other} was in another call, so the results since the last check are wrong; "
-                "ranks must use the same fixed layer, handle and options, and replay the same graph"
-            )
-        if outside >= 0:
-            last = self.experts.placement.num_experts - 1
-            return (
-                f"topk_idx: token {outside} named an expert that does not exist, so that slot was "
-                f"dropped; pass ids from 0 to {last}, or -1 for an empty slot"
-            )
-        if repeated >= 0:
-            return (
-                f"topk_idx: token {repeated} named an expert twice, so the later slot was dropped; "
-                "a token's experts must differ"
-            )
-        needed = -(-needed // layout.alignment) * layout.alignment
-        return (
-            f"its experts needed {needed} rows, but max_rows is {layout.num_rows}, so the slots "
-            "past that were dropped; raise max_rows"
-        )

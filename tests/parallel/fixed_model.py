@@ -12,11 +12,12 @@ from tests.reference import assert_same, wide
 class FixedModel(Model):
     max_tokens: int = 12
     max_rows: int | None = None
+    overflow: str = "raise"
     fp8: bool = False
 
     def join(self, backend, group):
         super().join(backend, group)
-        options = {"max_rows": self.max_rows, "fp8": self.fp8}
+        options = {"max_rows": self.max_rows, "overflow": self.overflow, "fp8": self.fp8}
         like = backend.put(self.x[:1])
         self.fixed = self.ep.fixed(like, self.ids.shape[1], self.max_tokens, **options)
         return self
@@ -78,12 +79,15 @@ class FixedModel(Model):
         runs = zip(self.local, offsets, counts, strict=False)
         assert list(batch.segments()) == [(e, slice(start, start + n)) for e, start, n in runs]
 
-    def combine(self, weighted=True):
+    def combine(self, weighted=True, lost=()):
+        """``lost`` are the tokens, among those of all ranks, that a fault has touched."""
         by_slot, rows = self.slot_values(self.width, self.dtype)
         y = np.full((len(self.batch.x), self.width), np.nan, self.dtype)
         y[: len(rows)] = rows[: len(y)]
         out = self.fixed.combine(self.put(y), self.batch.handle, weighted=weighted)
-        assert_same(self.backend.get(out), self.sums(by_slot, weighted))
+        wanted = self.sums(by_slot, weighted)
+        wanted[np.isin(np.arange(len(self.x)), lost)[self.mine]] = np.nan
+        assert_same(self.backend.get(out), wanted)
 
     def round_trip(self):
         self.dispatch()

@@ -8,8 +8,8 @@ from tests import samples
 from tests.ops import fp8_reference
 from tests.parallel.fixed_model import FixedModel
 from tests.parallel.model import Model
-from tests.ranks import RANK, SIZE, everywhere, make_group, node_ranks, on, pretend, several_ranks
-from tests.reference import BFLOAT16, assert_same
+from tests.ranks import RANK, SIZE, everywhere, make_group, node_ranks, on, pretend
+from tests.reference import assert_same
 
 pytestmark = pytest.mark.mpi
 
@@ -99,95 +99,12 @@ def test_any_leading_shape(backend, group):
 
 @three_ways
 @pytest.mark.parametrize("options", [{}, {"alignment": 4, "rank_invariant": True}], ids="-".join)
-def test_rows_past_max_rows_are_dropped_and_remembered(backend, group, options):
-    model = FixedModel(UNEVEN, max_rows=7, **options).join(backend, group)
-    model.round_trip()
-    assert (model.kept != model.ids).any()
-    with pytest.raises(
-        ValueError, match=r"rank \d+: its experts needed \d+ rows, but max_rows is 7"
-    ):
-        model.fixed.check()
-    model.fixed.check()
-
-
-@three_ways
-@pytest.mark.parametrize(("bad", "words"), [(10, "does not exist"), (None, "twice")])
-def test_bad_ids_are_dropped_and_remembered(backend, group, bad, words):
-    model = FixedModel(UNEVEN).join(backend, group)
-    token = sum(UNEVEN[:LAST]) + 2
-    model.ids[token] = 4, 7, bad or 4
-    given = model.inputs()
-    model.ids = model.ids.copy()
-    model.ids[token, 2] = -1
-    model.dispatch(given)
-    model.combine()
-    model.round_trip()
-    with pytest.raises(ValueError, match=f"rank {LAST}: topk_idx: token 2 named .* {words}"):
-        model.fixed.check()
-    model.fixed.check()
-
-
-@three_ways
-@pytest.mark.parametrize(
-    ("spoil", "error", "words"),
-    [
-        (lambda x, i, w: (x[:, :9], i, w), ValueError, "as wide as like's"),
-        (lambda x, i, w: (x.astype("f4"), i, w), TypeError, "x has dtype float32"),
-        (lambda x, i, w: (x, i[:, :2], w[:, :2]), ValueError, "k slots"),
-        (lambda *it: [np.tile(a, (3, 1)) for a in it], ValueError, "max_tokens is 12"),
-    ],
-    ids=["width", "dtype", "k", "tokens"],
-)
-def test_a_rank_with_bad_arguments_takes_part_with_no_tokens(backend, group, spoil, error, words):
-    model = FixedModel([*UNEVEN[:LAST], 0], placement=[0] * 10).join(backend, group)
-    if RANK == LAST:
-        good = np.ones((5, 40), BFLOAT16), np.tile(np.arange(3), (5, 1)), np.ones((5, 3), "f4")
-        with pytest.raises(error, match=words):
-            model.fixed.dispatch(*map(backend.put, spoil(*good)))
-        with pytest.raises(TypeError, match="handle is of type NoneType"):
-            model.fixed.combine(None, None)
-    else:
+def test_max_rows_can_be_a_capacity(backend, group, options):
+    model = FixedModel(UNEVEN, max_rows=7, overflow="drop", **options).join(backend, group)
+    for _ in range(2):
         model.round_trip()
-    with pytest.raises(error, match=f"rank {LAST}: fixed.dispatch: .*{words}"):
-        model.fixed.check()
-    FixedModel(UNEVEN, placement=[0] * 10).follow(model).round_trip()
+    assert (model.kept != model.ids).any()
     model.fixed.check()
-
-
-@three_ways
-def test_a_rank_with_bad_rows_sends_zeros_back(backend, group):
-    model = FixedModel(UNEVEN).join(backend, group)
-    model.round_trip()
-    batch = model.dispatch()
-    if RANK == LAST:
-        with pytest.raises(ValueError, match="y has shape"):
-            model.fixed.combine(batch.x[:1], batch.handle)
-    else:
-        out = model.fixed.combine(batch.x, batch.handle)
-        model.kept = np.where(np.take(model.owner, model.ids) == LAST, -1, model.ids)
-        assert_same(backend.get(out), model.sums(model.x[:, None].repeat(3, 1), True))
-    with pytest.raises(ValueError, match=f"rank {LAST}: fixed.combine: y has shape"):
-        model.fixed.check()
-
-
-@several_ranks
-@three_ways
-@pytest.mark.parametrize("mistake", ["layer", "handle", "weighted"])
-def test_ranks_in_different_calls_find_out(backend, group, mistake):
-    model = FixedModel(UNEVEN).join(backend, group)
-    other = model.ep.fixed(model.inputs()[0], 3, 12)
-    early, late, odd = model.dispatch(), model.dispatch(), RANK == LAST
-
-    def step():
-        if mistake == "layer":
-            (other if odd else model.fixed).dispatch(*model.inputs())
-        else:
-            batch = early if odd and mistake == "handle" else late
-            model.fixed.combine(batch.x, batch.handle, weighted=mistake != "weighted" or odd)
-        model.fixed.check()
-
-    with pytest.raises(ValueError, match=r"ranks must agree on it|was in another call"):
-        step()
 
 
 @three_ways
@@ -199,6 +116,8 @@ def test_handles_stay_with_their_own_kind_of_call(backend, group):
             call(batch.x, batch.handle)
     with pytest.raises(ValueError, match=r"the handle is from ep\.dispatch or another"):
         model.fixed.combine(batch.x, usual.handle)
+    with pytest.raises(ValueError, match=r"fixed\.combine: the handle is from"):
+        model.fixed.check()
 
 
 @on("cpu/shm")
@@ -211,6 +130,8 @@ def test_handles_stay_with_their_own_kind_of_call(backend, group):
         ({"k": 0}, ValueError, "k is 0"),
         ({"max_tokens": 2**30}, ValueError, "above the limit"),
         ({"max_rows": -1}, ValueError, "max_rows is -1"),
+        ({"overflow": "warn"}, ValueError, "overflow is 'warn'"),
+        ({"overflow": None}, TypeError, "overflow is None"),
         ({"fp8": "yes"}, TypeError, "fp8 is 'yes'"),
     ],
 )
@@ -225,7 +146,7 @@ def test_bad_set_up_raises_on_all_ranks(backend, group, changes, error, words):
 
 @three_ways
 def test_load_counts_fixed_and_usual_calls(backend, group):
-    model = FixedModel(UNEVEN, max_rows=3).join(backend, group)
+    model = FixedModel(UNEVEN, max_rows=3, overflow="drop").join(backend, group)
     named = np.bincount(model.ids[model.ids >= 0], minlength=10)
     model.dispatch()
     model.ep.dispatch(*model.inputs())

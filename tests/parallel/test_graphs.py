@@ -171,6 +171,7 @@ def test_a_graph_remembers_bad_ids_and_keeps_its_layer_alive(backend, group):
         out, replay = stream.capture(step)
         stream.fill(ids, np.full((TOKENS, 1), EXPERTS * (RANK == 0), "i4"))
         replay()
+        assert_same(backend.get(out), inputs(0)[0] * np.float32(1 if RANK else np.nan))
         with pytest.raises(ValueError, match="rank 0: topk_idx: token 0 named an expert that does"):
             layers.pop().check()
         gc.collect()

@@ -1,6 +1,7 @@
 """Run code just before MPI is finalised: after every ``atexit`` handler, which may need it."""
 
 import atexit
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -13,6 +14,13 @@ _hooks: list[Callable[[], None]] = []
 def before_finalize(hook: Callable[[], None]) -> None:
     """Hooks run once, the latest first. They may wait for other ranks, as finalising does."""
     _hooks.append(hook)
+
+
+def fail_at_exit() -> None:
+    """Make the process's status 1, without cutting short its own or other ranks' last work."""
+    # Python has settled the status by now. C's exit handlers run after it, and after MPI's end.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _run_hooks(*_: object) -> None:

@@ -3,7 +3,8 @@ one kernel on few arrays.
 
 The maps have an *entry* for each of ``columns`` rows of each token that is served, and then for
 each slot of this rank's own tokens. They hold the entries' float64 weights, the entries' rows or
--1, each served token's place among those posted, and the runs.
+-1, each served token's place among those posted, and the runs. An own token that has lost a slot to
+a fault has, in its spare entries, ``LOST``.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ import numpy as np
 from moempi.devices._dtypes import INT32, INT64, UINT8, HostArray
 from moempi.devices._fixed import (
     HEADER_WORDS,
-    OTHER_CALL,
+    LOST,
+    NAN_BYTE,
     OUT_OF_RANGE,
     OVERFLOW,
     REPEATED,
@@ -75,7 +77,7 @@ def _post(
                 seen[expert] = token
             elif expert != -1:
                 _note(status, REPEATED if known else OUT_OF_RANGE, token)
-                expert, bad = -1, True
+                expert, bad = LOST, True
             posted[token * topk + k] = expert
             posted_weights[token * topk + k] = weights[token, k]
     return bad
@@ -109,6 +111,7 @@ def _map(
     row_limit: int,
     by_slot: bool,
     shared: bool,
+    drops: bool,
 ) -> tuple[int, int, int, int]:
     size, topk, num_experts, num_local = len(routing), ids.shape[1], len(owner), len(offsets) - 1
     home = size * max_tokens * columns
@@ -134,7 +137,7 @@ def _map(
             load[expert] += count
             offsets[local] = runs[local] = min(start, room)
             runs[num_local + 1 + local] = max(0, min(count, room - start))
-            if count and start + count > room:
+            if count and start + count > room and not drops:
                 status[OVERFLOW] = max(status[OVERFLOW], start + count)
             local += 1
     num_rows = offsets[num_local] = runs[num_local] = min(owned[rank], room)
@@ -148,7 +151,7 @@ def _map(
         posted_weights, posted = _read(routing, source, max_tokens * topk, weights)
         num_tokens = max(0, min(routing[source, 1], max_tokens))
         for token in range(num_tokens if shared else max_tokens):
-            place, mine, back = source * max_tokens + token, 0, 0
+            place, mine, back, lost = source * max_tokens + token, 0, 0, False
             own, first = source == rank and token < len(ids), home + token * topk
             for k in range(topk if token < num_tokens else 0):
                 expert, weight = posted[token * topk + k], posted_weights[token * topk + k]
@@ -156,6 +159,7 @@ def _map(
                 if own:
                     ids[token, k] = expert if kept else -1
                 if not kept:
+                    lost |= expert == LOST or (expert >= 0 and not drops)
                     continue
                 row, peer = coming[expert], owner[expert]
                 coming[expert] += 1
@@ -173,7 +177,7 @@ def _map(
                     )
                     back += 1
             if own:
-                rows[first + back : first + topk] = -1
+                rows[first + back : first + topk] = LOST if lost else -1
                 for k in range(back):
                     key = rows[first + k]
                     own_places[token, k] = served_before[owner[key] if by_slot else key]
@@ -249,11 +253,18 @@ def _sum(
     swap_mode(mode)
 
 
+@kernel(writes=("out",), unchecked=True)
+def _spoil(maps: HostArray, first: int, topk: int, out: HostArray) -> None:
+    for token in range(len(out)):
+        if maps[first + (token + 1) * topk - 1] == LOST:
+            out[token] = NAN_BYTE
+
+
 class CpuFixedKernels(FixedKernels[HostArray]):
     def __init__(
         self, kernels: Kernels[HostArray], layout: FixedLayout, status: HostArray, load: HostArray
     ) -> None:
-        self._status, self._padded = status, layout.alignment > 1
+        self._padded = layout.alignment > 1
         rank, tokens, columns = layout.rank, layout.max_tokens, layout.columns
         self._copy, self._first = kernels.arrays.copy, rank * tokens
         self._columns, self._topk, self._by_slot = columns, layout.topk, layout.by_slot
@@ -264,7 +275,7 @@ class CpuFixedKernels(FixedKernels[HostArray]):
         self._posting = status, rank, tokens, len(layout.owner)
         self._mapping = (
             *(layout.owner, status, load, rank, tokens, columns, layout.alignment),
-            *(layout.row_limit, layout.by_slot, layout.shared),
+            *(layout.row_limit, layout.by_slot, layout.shared, layout.drops),
         )
 
     def post(
@@ -285,11 +296,6 @@ class CpuFixedKernels(FixedKernels[HostArray]):
         variant = _post[ids.itemsize, weights.itemsize]
         bad: bool = variant(routing, small, posted[0], tag, ids, weights, *self._posting)
         return bad
-
-    def check_tags(self, routing: HostArray, tag: int) -> None:
-        tags = routing[:, 0].tolist()
-        if tags.count(tag) < len(tags) and self._status[OTHER_CALL] < 0:
-            self._status[OTHER_CALL] = next(rank for rank, it in enumerate(tags) if it != tag)
 
     def map(
         self, routing: HostArray, weights: HostArray, offsets: HostArray, ids: HostArray
@@ -381,6 +387,14 @@ class CpuFixedKernels(FixedKernels[HostArray]):
             _sum[dtype](0, len(out), *given)
         else:
             split(_sum[dtype], len(out), 4 * nbytes, *given)
+
+    def withhold(self, maps: FixedMaps[HostArray], returning: HostArray) -> None:
+        _, _, count, first, _ = maps
+        rows = count * (self._columns if self._by_slot else 1)
+        returning[first : first + rows].view(UINT8)[...] = NAN_BYTE
+
+    def spoil(self, maps: FixedMaps[HostArray], routing: HostArray, out: HostArray) -> None:
+        _spoil[None](maps[0], 2 * self._entries + self._home, self._topk, out.view(UINT8))
 
 
 def fixed(

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from moempi.devices._buffer import Shape
-from moempi.devices._dtypes import INT32, UINT8, DType, HostArray
-from moempi.devices._fixed import FixedKernels, FixedLayout, FixedMaps, Inbox
+from moempi.devices._dtypes import INT32, INT64, UINT8, DType, HostArray
+from moempi.devices._fixed import NAN_BYTE, FixedKernels, FixedLayout, FixedMaps, Inbox
 from moempi.devices.cuda._base import KernelBase
 from moempi.devices.cuda._buffer import DeviceArray
-from moempi.devices.cuda._launch import BLOCK, blocks_for, declare, float_words, id_code
+from moempi.devices.cuda._launch import BLOCK, WARP, blocks_for, declare, float_words, id_code
 from moempi.devices.cuda._sort import plan_sort
 
 _POST = declare("fixed.cu", "post_routing")
 _CHECK_TAGS = declare("fixed.cu", "check_tags")
+_SPOIL = declare("fixed.cu", "spoil_sums")
 _SORT = declare("fixed.cu", "sort_posted")
 _MAP = declare("fixed.cu", "map_posted")
 
@@ -44,6 +45,7 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
         self._gpu, self._layout, self._status, self._load = gpu, layout, status, load
         self._heartbeat = None if heartbeat is None else heartbeat.ctypes.data
         self._words, self._routing_words = float_words(layout.weights), layout.routing_words
+        self._checking = self._routing_words, layout.size, layout.rank, status, self._heartbeat
         order = np.argsort(layout.owner, kind="stable")
         bounds = np.searchsorted(layout.owner[order], np.arange(layout.size + 1))
         self._table = gpu.arrays.upload(np.concatenate([layout.owner, order, bounds]).astype(INT32))
@@ -79,9 +81,12 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
         self._gpu.launch(_POST, blocks_for(max(1, num_tokens * topk)), BLOCK, *arguments)
         return False
 
-    def check_tags(self, routing: DeviceArray, tag: int) -> None:
-        arguments = (routing, self._routing_words, len(routing), tag, self._status, self._heartbeat)
-        self._gpu.launch(_CHECK_TAGS, 1, BLOCK, *arguments)
+    def new_verdicts(self, count: int) -> HostArray:
+        return self._gpu.arrays.streams.runtime.pinned(count * INT64.itemsize).view(INT64)
+
+    def check_tags(self, routing: DeviceArray, verdict: HostArray | None) -> None:
+        word = None if verdict is None else verdict.ctypes.data
+        self._gpu.launch(_CHECK_TAGS, 1, (WARP,), routing, *self._checking, word)
 
     def map(
         self, routing: DeviceArray, weights: DeviceArray, offsets: DeviceArray, ids: DeviceArray
@@ -97,7 +102,7 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
             *(routing, self._routing_words, layout.size, layout.max_tokens, layout.topk),
             *(self._words, num_experts, self._table, layout.rank),
         )
-        limits = layout.alignment, layout.row_limit, layout.num_rows
+        limits = layout.alignment, layout.row_limit, layout.num_rows, int(layout.drops)
         results = slots, experts, runs, offsets, self._status, self._load
         sort.run(gpu, _SORT, scratch, *posted, *limits, *results)
         arguments = (
@@ -106,7 +111,7 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
             self._labels.of(words) if padded else None,
             self._back.of(words),
             self._back_weights.of(words) if layout.by_slot else None,
-            *(ids, ids.dtype.itemsize, len(ids)),
+            *(ids, ids.dtype.itemsize, len(ids), int(layout.drops)),
         )
         gpu.launch(_MAP, blocks_for(max(size, layout.num_rows * padded)), BLOCK, *arguments)
         return words, layout.num_rows, tokens, 0, layout.returning_rows
@@ -138,6 +143,15 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
     ) -> None:
         weights = self._back_weights.of(maps[0]) if weighted and self._layout.by_slot else None
         self._gpu.reduce_rows(returning, self._back.of(maps[0])[: len(out)], weights, out)
+
+    def withhold(self, maps: FixedMaps[DeviceArray], returning: DeviceArray) -> None:
+        self._gpu.arrays.fill(returning[: len(returning) // 2], NAN_BYTE)
+
+    def spoil(self, maps: FixedMaps[DeviceArray], routing: DeviceArray, out: DeviceArray) -> None:
+        (tokens, width), back = out.shape, self._back.of(maps[0])
+        sums = back, self._layout.topk, tokens, width * out.dtype.itemsize // 2, out
+        blocks = blocks_for(max(1, tokens), 1)
+        self._gpu.launch(_SPOIL, blocks, (WARP,), routing, *self._checking, *sums)
 
 
 def fixed(

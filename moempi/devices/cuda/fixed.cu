@@ -8,14 +8,27 @@
 #include "sort.cuh"
 
 constexpr int HEADER_WORDS = 2;
-enum Status { OUT_OF_RANGE, REPEATED, OTHER_CALL, TOO_MANY_ROWS, TRANSFERS };
+constexpr u32 FAULTY = 1u << 31;
+constexpr int LOST = -2;
+constexpr u16 NAN_BITS = 0xffff;
+enum Status { OUT_OF_RANGE, REPEATED, OTHER_CALL, TOO_MANY_ROWS, BAD_IDS, TRANSFERS };
+
+struct Tags {
+  const int* routing;
+  i64 routing_words;
+
+  __device__ __forceinline__ u32 of(i64 rank) const { return routing[rank * routing_words]; }
+  __device__ __forceinline__ bool differ(i64 a, i64 b) const { return (of(a) ^ of(b)) & ~FAULTY; }
+};
 
 // `heartbeat` is pinned, and only stored to.
 __global__ void post_routing(const void* ids, i64 code, i64 num_tokens, i64 topk, i64 num_experts,
                              const int* weights, i64 words, i64 max_slots, i64 tag, int* post,
                              u32* status, i64* heartbeat) {
   if (first_item() == 0) {
-    post[0] = int(tag);
+    // Other threads may be writing the first two words.
+    const bool clean = (status[OTHER_CALL] & status[TOO_MANY_ROWS] & status[BAD_IDS]) == NO_FAULT;
+    post[0] = int(u32(tag) | (clean ? 0 : FAULTY));
     post[1] = int(num_tokens);
     if (heartbeat) *heartbeat = i64(++status[TRANSFERS]) + 1;
   }
@@ -27,16 +40,44 @@ __global__ void post_routing(const void* ids, i64 code, i64 num_tokens, i64 topk
     const Order order = order_slot([&](int j) { return given.checked(first + j); }, slot - first, topk);
     if (given.out_of_range(slot)) atomicMin(status + OUT_OF_RANGE, u32(token));
     if (order.repeat) atomicMin(status + REPEATED, u32(token));
-    posted[slot] = order.repeat ? -1 : given.checked(slot);
+    posted[slot] = order.repeat || given.out_of_range(slot) ? LOST : given.checked(slot);
     copy_weight(posted_weights + slot * words, weights + slot * words, words);
   }
 }
 
-__global__ void check_tags(const int* routing, i64 routing_words, i64 num_ranks, i64 tag,
-                           u32* status, i64* heartbeat) {
+// One warp, whose lanes share the ranks out. `verdict` is pinned, and only stored to.
+__global__ void check_tags(const int* routing, i64 routing_words, i64 num_ranks, i64 rank,
+                           u32* status, i64* heartbeat, i64* verdict) {
+  const Tags tags{routing, routing_words};
+  bool faulty = false;
+  for (i64 peer = threadIdx.x; peer < num_ranks; peer += WARP) {
+    if (tags.differ(peer, rank)) atomicMin(status + OTHER_CALL, u32(peer));
+    faulty |= tags.differ(peer, rank) || (tags.of(peer) & FAULTY);
+  }
+  faulty = __any_sync(ALL_LANES, faulty);
+  if (threadIdx.x) return;
+  if ((status[OUT_OF_RANGE] & status[REPEATED]) != NO_FAULT) status[BAD_IDS] = 1;
+  if (heartbeat) *heartbeat = 0;
+  if (verdict) *verdict = faulty;
+}
+
+// A block is one warp. It owns the sum of one token at a time, which has `halves` 16-bit words.
+// Every block compares the tags, so that none needs another's answer.
+__global__ void spoil_sums(const int* routing, i64 routing_words, i64 num_ranks, i64 rank,
+                           u32* status, i64* heartbeat, const int* back, i64 topk, i64 num_tokens,
+                           i64 halves, u16* out) {
   if (heartbeat && first_item() == 0) *heartbeat = 0;
-  for (i64 rank = first_item(); rank < num_ranks; rank += item_stride()) {
-    if (routing[rank * routing_words] != int(tag)) atomicMin(status + OTHER_CALL, u32(rank));
+  const Tags tags{routing, routing_words};
+  bool apart = false;
+  for (i64 peer = threadIdx.x; peer < num_ranks; peer += WARP) {
+    if (tags.differ(peer, rank)) atomicMin(status + OTHER_CALL, u32(peer));
+    apart |= tags.differ(peer, rank);
+  }
+  for (i64 token = blockIdx.x; token < num_tokens; token += gridDim.x) {
+    bool lost = apart;
+    for (i64 k = threadIdx.x; k < topk; k += WARP) lost |= back[token * topk + k] == LOST;
+    if (!__any_sync(ALL_LANES, lost)) continue;
+    for (i64 i = threadIdx.x; i < halves; i += WARP) out[token * halves + i] = NAN_BITS;
   }
 }
 
@@ -46,8 +87,8 @@ __global__ void check_tags(const int* routing, i64 routing_words, i64 num_ranks,
 __global__ void __launch_bounds__(SORT_THREADS, 1)
     sort_posted(i64 stage, i64 chunk_size, void* scratch, const int* routing, i64 routing_words,
                 i64 num_ranks, i64 max_tokens, i64 topk, i64 words, i64 num_experts,
-                const int* table, i64 rank, i64 alignment, i64 row_limit, i64 num_rows, int* slots,
-                int* experts, int* runs, int* offsets, int* status, i64* load) {
+                const int* table, i64 rank, i64 alignment, i64 row_limit, i64 num_rows, i64 drops,
+                int* slots, int* experts, int* runs, int* offsets, int* status, i64* load) {
   const Chunk chunk(chunk_size, num_ranks * max_tokens, topk, num_experts, scratch);
   const i64 max_slots = max_tokens * topk;
   chunk.start(stage);
@@ -89,7 +130,7 @@ __global__ void __launch_bounds__(SORT_THREADS, 1)
     offsets[i - own] = runs[i - own] = int(start);
     runs[num_local + 1 + i - own] = length;
     load[expert] += count;
-    if (length < count) atomicMax(status + TOO_MANY_ROWS, int(wanted + count));
+    if (length < count && !drops) atomicMax(status + TOO_MANY_ROWS, int(wanted + count));
   }
   if (threadIdx.x == 0) {
     const i64 owned = before[own + num_local] - before[own];
@@ -99,13 +140,14 @@ __global__ void __launch_bounds__(SORT_THREADS, 1)
 
 // `rows` is [tokens, columns], and `back` has the rows that come back for this rank's own tokens.
 // With `back_weights` those are slots, which stand by expert, and otherwise sums, by rank. With
-// `labels`, a thread also labels some rows: -1 if they are padding.
+// `labels`, a thread also labels some rows: -1 if they are padding. A slot that a fault has cost is
+// LOST in `back`.
 __global__ void map_posted(const int* routing, i64 routing_words, i64 num_ranks, i64 max_tokens,
                            i64 topk, i64 words, i64 num_experts, const int* owner, i64 rank,
                            i64 columns, const int* slots, const int* experts, const int* runs,
                            i64 num_local, i64 num_rows, int* rows, int* weights, int* copy,
                            int* labels, int* back, int* back_weights, void* ids, i64 id_bytes,
-                           i64 num_own) {
+                           i64 num_own, i64 drops) {
   const i64 max_slots = max_tokens * topk, size = num_ranks * max_slots;
   const Runs laid_out{experts, experts + num_experts, num_experts};
   const auto row_of = [&](i64 slot) { return laid_out.row(slots[slot], slots[size + slot]); };
@@ -136,7 +178,10 @@ __global__ void map_posted(const int* routing, i64 routing_words, i64 num_ranks,
     const i64 place = (peer + (peer == rank ? 0 : num_ranks)) * max_tokens + (i - k) / topk;
     const bool returns = id >= 0 && column < (back_weights ? columns : 1);
     const i64 row = back_weights ? place * columns + column : place;
-    back[i - k + turn] = returns ? int(row) : -1;
+    const int posted = routing[rank * routing_words + HEADER_WORDS + max_slots * words + i];
+    const bool lost = id < 0 ? posted == LOST || (posted >= 0 && !drops)
+                             : Tags{routing, routing_words}.differ(peer, rank);
+    back[i - k + turn] = lost ? LOST : returns ? int(row) : -1;
     if (returns && back_weights) copy_weight(back_weights + row * words, weight, words);
   }
 
