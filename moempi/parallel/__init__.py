@@ -1,1 +1,23 @@
-"""The expert-parallel layer. Private: import public names from ``moempi``."""
+"""The expert-parallel layer. Adapters to frameworks import only what this file names."""
+
+from moempi.parallel._balance import balance_experts
+from moempi.parallel._batch import Batch, FixedBatch
+from moempi.parallel._interface import LayerInterface, experts_of
+from moempi.parallel._layer import ExpertParallel, interface_of, numbered
+from moempi.parallel._migrate import move
+from moempi.parallel._placement import as_placement
+from moempi.parallel._plan import Handle
+
+__all__ = [
+    "Batch",
+    "ExpertParallel",
+    "FixedBatch",
+    "Handle",
+    "LayerInterface",
+    "as_placement",
+    "balance_experts",
+    "experts_of",
+    "interface_of",
+    "move",
+    "numbered",
+]

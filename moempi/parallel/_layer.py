@@ -22,6 +22,7 @@ from moempi.parallel._dispatch import Dispatch, redispatch
 from moempi.parallel._expert_map import ExpertMap
 from moempi.parallel._fixed import Fixed
 from moempi.parallel._inputs import Layer, as_sum_flags
+from moempi.parallel._interface import LayerInterface
 from moempi.parallel._placement import Placement, PlacementLike, as_placement
 from moempi.parallel._plan import Handle
 from moempi.parallel._small import SLAB_BYTES
@@ -109,6 +110,7 @@ class ExpertParallel(Unique):
             return Layer(state, signature, expert_map, firsts, *options, load, [], slab, {}, {})
 
         self._layer = state.run("ExpertParallel", make)
+        self._interface = LayerInterface(self._layer)
         self._number = np.array([next(_numbers)])
         numbered[self._number.item()] = self
 
@@ -282,3 +284,9 @@ class ExpertParallel(Unique):
             f"<ExpertParallel: {len(experts.local_experts)} of {self.num_experts} experts "
             f"on rank {experts.rank} of {experts.size}>"
         )
+
+
+def interface_of(ep: object) -> LayerInterface:
+    if not isinstance(ep, ExpertParallel):
+        raise TypeError(f"ep is of type {type(ep).__name__}; pass a moempi.ExpertParallel")
+    return ep._interface

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from moempi.comm._work import Work
 from moempi.devices._buffer import Array
-from moempi.parallel._batch import Batch
-from moempi.parallel._layer import ExpertParallel
+from moempi.parallel import Batch, ExpertParallel
 from moempi.torch._combine import eager_combine
 from moempi.torch._dispatch import Request, eager_dispatch
 from moempi.torch._library import TracedBatch, traceable, traced_combine, traced_dispatch

@@ -7,11 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moempi.parallel._backward import NOT_KEPT, CombineBackward
-from moempi.parallel._batch import Batch
-from moempi.parallel._combine import Combine
-from moempi.parallel._layer import ExpertParallel
-from moempi.parallel._plan import Handle
+from moempi.parallel import Batch, ExpertParallel, Handle, interface_of
 from moempi.torch._dispatch import LinkedBatch
 from moempi.torch._nodes import (
     Chain,
@@ -41,8 +37,8 @@ def eager_combine(
             raise TypeError("batch is a handle; pass the whole batch that dispatch returned")
         if not isinstance(batch, Batch):
             raise TypeError(f"batch is of type {type(batch).__name__}; pass dispatch's result")
-        task = Combine(ep._layer, y, batch.handle, weighted)
-        return Flagged(task.copy_inputs() if started is True else task, mine, None)
+        task = interface_of(ep).combine(y, batch.handle, weighted, copy=started is True)
+        return Flagged(task, mine, None)
 
     pending, token = Pending(state, "combine", prepare, started), None
     if tracking and isinstance(y, Tensor) and isinstance(batch, Batch):
@@ -71,9 +67,7 @@ def eager_combine(
 def backward_task(
     ep: ExpertParallel, handle: Handle, grad_out: Tensor | None, y: Tensor | None
 ) -> Flagged:
-    """Without weights, each row gets a copy of its token's gradient, so ``y`` is not kept."""
-    rows = NOT_KEPT if y is None else y
-    return Flagged(CombineBackward(ep._layer, grad_out, rows, handle, y is not None), [], None)
+    return Flagged(interface_of(ep).combine_backward(grad_out, y, handle), [], None)
 
 
 class _Combine(torch.autograd.Function):

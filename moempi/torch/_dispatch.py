@@ -11,11 +11,7 @@ from moempi.devices._arguments import as_flag
 from moempi.devices._buffer import Array
 from moempi.devices._dtypes import HostArray
 from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
-from moempi.parallel._backward import DispatchBackward
-from moempi.parallel._batch import Batch
-from moempi.parallel._dispatch import Dispatch
-from moempi.parallel._layer import ExpertParallel
-from moempi.parallel._plan import Handle
+from moempi.parallel import Batch, ExpertParallel, Handle, interface_of
 from moempi.torch._nodes import Chain, Flagged, HandOver, Pending, anchor, needs_gradients
 from moempi.torch._ranks import (
     check_tensor,
@@ -67,11 +63,10 @@ class Request(NamedTuple):
                 raise ValueError("scale was given, but fp8=True makes its own; pass one of the two")
             x, scale = quantize_fp8(x)
             options = options | {"scale": scale}
-        task = Dispatch(self.ep._layer, x, self.ids, self.weights, **options)
-        task.counted, task.load = not recomputing(), self.load
+        own: dict[str, Any] = {"copy": copy, "counted": not recomputing(), "totals": self.load}
+        task = interface_of(self.ep).dispatch(x, self.ids, self.weights, **own, **options)
         if self.load is not None:
             values["caller"] = "a MoE"
-        task = task.copy_inputs() if copy else task
         return Flagged(task, wanted, Signature(values) if values else None)
 
 
@@ -98,7 +93,7 @@ class Arrived:
             grad_rows = self._zeros(0)
         elif grad_rows is None:
             grad_rows = self._zeros(*self.shape[1:], dtype=self.dtype)
-        return Flagged(DispatchBackward(self.ep._layer, grad_rows, self.handle, None), used, None)
+        return Flagged(interface_of(self.ep).dispatch_backward(grad_rows, self.handle), used, None)
 
     def weights_backward(self, grad_weights: Tensor | None) -> Any:
         """A call of its own, since most experts leave the weights to ``combine``."""

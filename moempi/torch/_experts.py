@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moempi.parallel._batch import Batch
+from moempi.parallel import Batch, experts_of
 
 
 class SeparateExperts(nn.ModuleDict):
@@ -21,7 +21,7 @@ class SeparateExperts(nn.ModuleDict):
             return rows
         # To autograd these are no views, so an expert may write to its piece.
         pieces = list(rows.unsafe_split_with_sizes(sizes))
-        for index, expert in enumerate(batch.handle.experts.local_experts):
+        for index, expert in enumerate(experts_of(batch.handle)):
             # An expert with no rows still runs in grad mode, so that its gradients are zeros.
             if sizes[2 * index] or torch.is_grad_enabled():
                 piece = pieces[2 * index]

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moempi.devices._arguments import as_int
-from moempi.parallel._batch import Batch, FixedBatch
-from moempi.parallel._layer import ExpertParallel
+from moempi.parallel import Batch, ExpertParallel, FixedBatch, experts_of
 from moempi.torch._grouped_linear import grouped_linear, lie_stacked
 from moempi.torch._library import TracedBatch
 from moempi.torch._ranks import state_of_layer
@@ -65,7 +64,7 @@ class GroupedSwiGLU(nn.Module):
             offsets, fits = batch._offsets, len(batch._counts) == len(self._modules)
         else:
             offsets = None if isinstance(batch, FixedBatch) else torch.from_numpy(batch.offsets)
-            fits = batch.handle.experts.local_experts == self.ep.local_experts
+            fits = experts_of(batch.handle) == self.ep.local_experts
         if not fits:
             raise ValueError("the batch has other experts' rows; pass one from this module's ep")
         if not self._modules:

@@ -16,15 +16,12 @@ from torch import Tensor
 
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.ops._fp8 import dequantize_fp8
-from moempi.parallel._batch import Batch
-from moempi.parallel._combine import Combine
-from moempi.parallel._layer import ExpertParallel, numbered
-from moempi.parallel._plan import Handle
+from moempi.parallel import Batch, ExpertParallel, Handle, interface_of, numbered
 from moempi.torch._combine import backward_task
 from moempi.torch._compat import host_op
 from moempi.torch._dispatch import SUMMABLE, Arrived, LinkedBatch, Request
 from moempi.torch._nodes import Flagged, operation_name
-from moempi.torch._ranks import eager, errors_shared
+from moempi.torch._ranks import eager, errors_shared, state_of_layer
 
 if TYPE_CHECKING:
     from moempi.comm._state import GroupState
@@ -141,8 +138,8 @@ def _dispatch(
     options = {"capacity": capacity, "drop": drop}
     request = Request(ep, x, topk_idx, topk_weights, fp8, options, load if num_loads else None)
     operation = operation_name("dispatch", tracking)
-    batch, _ = _run(ep._state, operation, lambda: request.task(tracking, [tracking] * 2))
-    with errors_shared(ep._state, "dispatch"):
+    batch, _ = _run(state_of_layer(ep), operation, lambda: request.task(tracking, [tracking] * 2))
+    with errors_shared(state_of_layer(ep), "dispatch"):
         if fp8:
             batch.x = dequantize_fp8(batch.x, batch.scale, x.dtype)
         handle = torch.tensor(number := next(_numbers), device="cpu")
@@ -206,7 +203,9 @@ def _dispatch_backward(
     """The anchor's gradient keeps this in the graph, and through ``linked`` each combine's too."""
     arrived = _find(handle)
     (grad_x, _), (_, weights_used) = _run(
-        arrived.ep._state, "dispatch_backward", lambda: arrived.task(grad_rows, grad_weights)
+        state_of_layer(arrived.ep),
+        "dispatch_backward",
+        lambda: arrived.task(grad_rows, grad_weights),
     )
     grad_topk = arrived.weights_backward(grad_weights) if weights_used else torch.zeros_like(link)
     return (
@@ -230,9 +229,11 @@ def _combine(
     ep = numbered[int(layer)]
 
     def task() -> Flagged:
-        return Flagged(Combine(ep._layer, y, _find(handle).handle, weighted), [tracking], None)
+        return Flagged(
+            interface_of(ep).combine(y, _find(handle).handle, weighted), [tracking], None
+        )
 
-    out: Tensor = _run(ep._state, operation_name("combine", tracking), task)[0]
+    out: Tensor = _run(state_of_layer(ep), operation_name("combine", tracking), task)[0]
     return out
 
 
@@ -260,7 +261,7 @@ def _combine_backward(
 ) -> tuple[Tensor, Tensor]:
     arrived = _find(handle)
     (grad_y, grad_topk), _ = _run(
-        arrived.ep._state,
+        state_of_layer(arrived.ep),
         "combine_backward",
         lambda: backward_task(arrived.ep, arrived.handle, grad_out, y),
     )

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from moempi.comm._group import GroupLike, state_of
 from moempi.devices._arguments import as_int
 from moempi.ops._gate import DEFAULTS
-from moempi.parallel._batch import Batch
-from moempi.parallel._layer import ExpertParallel
+from moempi.parallel import Batch, ExpertParallel
 from moempi.torch import _start
 from moempi.torch._dispatch import SUMMABLE, Request
 from moempi.torch._experts import SeparateExperts, check_module, like_rows, name_for
@@ -223,7 +222,9 @@ class MoE(nn.Module):
     def _traceable(self, x: object) -> bool:
         if isinstance(self.experts, SeparateExperts) or not isinstance(x, Tensor):
             return False
-        return x.dtype in SUMMABLE and (self.ep._state.size == 1 or left_alone(self.experts))
+        return x.dtype in SUMMABLE and (
+            state_of_layer(self.ep).size == 1 or left_alone(self.experts)
+        )
 
     @eager
     def _eager_forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -267,7 +268,7 @@ class MoE(nn.Module):
         out, load = round_trip(request, self._run_experts, shared, self._chunks)
         if padding is not None and shared is not None:
             out = out.masked_fill(padding, 0)
-        sigmoid, ranks = self._gate_options.get("score") == "sigmoid", self.ep._layer.experts.size
+        sigmoid, ranks = self._gate_options.get("score") == "sigmoid", state_of_layer(self.ep).size
         # To autograd this is no view, which would lose FSDP's hook when it is written to.
         out = torch.ops.aten._unsafe_view(out, x.shape)
         return out, Routed(logits, scores, padding, load, ids.shape[1], ranks, sigmoid)

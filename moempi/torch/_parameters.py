@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moempi.comm.control._diagnosis import shared
-from moempi.parallel._layer import ExpertParallel
+from moempi.parallel import ExpertParallel, interface_of
 from moempi.torch._grouped import GroupedSwiGLU
 from moempi.torch._module import MoE
-from moempi.torch._ranks import is_sharded, members_among
+from moempi.torch._ranks import is_sharded, members_among, state_of_layer
 from moempi.torch._wrappers import FSDP_REMEDY, check_ddp
 
 if TYPE_CHECKING:
@@ -47,22 +47,20 @@ class _Layer(NamedTuple):
     """What the names of the experts' parameters start with."""
 
     def has_copies(self, state: GroupState) -> bool:
-        return self.ep._state.size < state.size or self.ep._layer.experts.placement.has_copies
+        return state_of_layer(self.ep).size < state.size or interface_of(self.ep).has_copies
 
     def holders_of(self, name: str) -> list[int]:
         """The ranks of the layer's own group that have one of this rank's parameters."""
-        placement = self.ep._layer.experts.placement
-        if not placement.has_copies:
-            return [self.ep._state.rank]
+        layer = interface_of(self.ep)
+        if not layer.has_copies:
+            return [state_of_layer(self.ep).rank]
         key = name.removeprefix(self.prefix).partition(".")[0]
         if key not in map(str, self.ep.local_experts):
             raise ValueError(
                 f"experts of {self.name} have copies, but {name} belongs to no one expert; use "
                 "make_expert or GroupedSwiGLU, or name each expert's parameters after its id"
             )
-        first, count = placement.first[int(key)], placement.num_copies[int(key)]
-        ranks: list[int] = placement.owner[first : first + count].tolist()
-        return ranks
+        return layer.holders[int(key)]
 
 
 class _Survey:
@@ -123,7 +121,9 @@ class Parameters:
         survey = _Survey(model)
         layers, dense, experts = survey.layers, survey.dense, survey.experts
         self._model, self._state = model, state
-        self._members = {it.name: members_among(it.ep._state, state, it.name) for it in layers}
+        self._members = {
+            it.name: members_among(state_of_layer(it.ep), state, it.name) for it in layers
+        }
         self.replicated = {name: it for name, it in dense if not is_sharded(it)}
         self.sharded = {name: it for name, it in dense if is_sharded(it)}
         self.experts = {name: it for name, it, _ in experts}
@@ -133,7 +133,7 @@ class Parameters:
         rank is the first in the layer's own group to hold it."""
         for name, _, within in experts:
             if within is not None and within.has_copies(state):
-                ranks, own = within.holders_of(name), within.ep._state
+                ranks, own = within.holders_of(name), state_of_layer(within.ep)
                 if len(ranks) > 1 or own.size < state.size:
                     self._copied[name] = within.name, ranks[0] == own.rank
         self.has_copies = any(layer.has_copies(state) for layer in layers)
@@ -146,7 +146,7 @@ class Parameters:
             _check_mesh(name, parameter, state)
         for ddp in survey.wrappers:
             for layer in layers:
-                if layer.ep._state.size > 1:
+                if state_of_layer(layer.ep).size > 1:
                     check_ddp(ddp, layer.experts)
             if ddp.require_forward_param_sync and ddp.process_group.size() == state.size:
                 self.averaged.update(ddp._module_parameters)

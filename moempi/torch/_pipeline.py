@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from moempi.devices._dtypes import INT64
-from moempi.parallel._batch import Batch
+from moempi.parallel import Batch
 from moempi.torch._combine import eager_combine
 from moempi.torch._dispatch import Request, eager_dispatch
 from moempi.torch._library import traced_combine, traced_dispatch
 from moempi.torch._nodes import Chain
+from moempi.torch._ranks import state_of_layer
 
 
 class Returned(NamedTuple):
@@ -44,7 +45,7 @@ def round_trip(
         each, rest = divmod(len(request.x), chunks)
         sizes = [each + (chunk < rest) for chunk in range(chunks)]
         parts = zip(*(it.split(sizes) for it in request[1:4]), loads, strict=True)
-        chain = Chain(ep._state)
+        chain = Chain(state_of_layer(ep))
         with chain.errors_shared("MoE"):
             going = [
                 eager_dispatch(request._replace(x=x, ids=ids, weights=weights, load=load), chain)
@@ -63,7 +64,7 @@ def round_trip(
 
 def _can_overlap(request: Request) -> bool:
     """Whether the shared expert is to run while the tokens travel."""
-    state = request.ep._state
+    state = state_of_layer(request.ep)
     if state.size == 1 or not state.can_start:
         return False
     # On CPUs inside a node, the same cores would do the copying.

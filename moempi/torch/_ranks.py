@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from moempi.devices._dtypes import INT64, HostArray
-from moempi.parallel._layer import ExpertParallel
+from moempi.parallel import interface_of
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -31,9 +31,7 @@ def node(function: Any, *arguments: object) -> Any:
 
 
 def state_of_layer(ep: object) -> GroupState:
-    if not isinstance(ep, ExpertParallel):
-        raise TypeError(f"ep is of type {type(ep).__name__}; pass a moempi.ExpertParallel")
-    return ep._state
+    return interface_of(ep).state
 
 
 @contextlib.contextmanager

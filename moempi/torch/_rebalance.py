@@ -17,10 +17,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from moempi.devices._arguments import as_int
-from moempi.parallel._balance import balance_experts
-from moempi.parallel._layer import ExpertParallel
-from moempi.parallel._migrate import move
-from moempi.parallel._placement import as_placement
+from moempi.parallel import ExpertParallel, as_placement, balance_experts, interface_of, move
 from moempi.torch._experts import SeparateExperts
 from moempi.torch._grouped import GroupedSwiGLU, stack_weights
 from moempi.torch._ranks import add_up, errors_shared
@@ -93,18 +90,18 @@ def rebalance(
         load: ``[E]``, as this rank has counted it for all.
         averaged: Whether no backward pass can have followed ``average_gradients``.
     """
-    state, operation = ep._state, "rebalance"
+    layer, operation = interface_of(ep), "rebalance"
+    state = layer.state
     with errors_shared(state, operation):
         groups, spare = _groups_of(optimizer), as_int("spare_slots", spare_slots, 0)
         _check_experts(experts)
-        signature = {"layer": ep._layer.signature.values["layer"], "spare_slots": spare}
+        signature = {"layer": layer.name, "spare_slots": spare}
         signature["number_of_parameter_groups"] = len(groups)
         work = add_up(state, operation, load.numpy() * (state.rank == 0), signature)
-        nodes = ep._layer.experts.node_of
         placement = balance_experts(
-            work, state.size, spare_slots=spare, previous=ep.placement, nodes=nodes
+            work, state.size, spare_slots=spare, previous=ep.placement, nodes=layer.nodes
         )
-        before = ep._layer.experts.placement.holders()
+        before = layer.holders
         after = as_placement(placement, ep.num_experts, state.size).holders()
         if after == before:
             return ep

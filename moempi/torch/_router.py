@@ -30,7 +30,8 @@ def logits_of(router: nn.Module, tokens: Tensor, num_experts: int) -> Tensor:
             x = tokens.to(wide, copy=type(router) is not nn.Linear)
             logits = torch.func.functional_call(router, widened, (x,)) if widened else router(x)
     check_result("router", logits, (len(tokens), num_experts))
-    return logits.to(wide)
+    result: Tensor = logits.to(wide)
+    return result
 
 
 class _WideLinear(torch.autograd.Function):
