@@ -21,15 +21,19 @@ weights and ``[M, K]`` ids, in int32 words."""
 
 FAULTY = -(2**31)
 """The bit of a posted tag that says that its rank has a fault from an earlier call."""
+TAG_BITS = 30
+"""Those that name the call. A GPU sets the next one once two of its calls have overlapped."""
 LOST = -2
 """In place of a bad id, and in the maps in place of the row of a slot that a fault has cost."""
 NAN_BYTE = 0xFF
 """Repeated, it is a NaN of every dtype that can be summed."""
 
-OUT_OF_RANGE, REPEATED, OTHER_CALL, OVERFLOW, BAD_IDS, TRANSFERS, STATUS_WORDS = range(7)
+OUT_OF_RANGE, REPEATED, OVERFLOW, OTHER_CALL, OVERLAP, BAD_IDS, BUSY, TRANSFERS = range(8)
+STATUS_WORDS = TRANSFERS + 1
 """The int32 status, -1 at first: the lowest token of this rank's with a bad id, and with a repeated
-one; the lowest rank with another tag; the most rows needed, if too many; on a GPU, whether either
-of the first two was set before the latest post; a count of transfers."""
+one; the most rows needed, if too many. Then, on a GPU: the lowest rank with another tag; whether a
+call began while another had the buffers, as replays on two streams can; whether one of the first
+two was set before the latest call ended; whether a call has the buffers; a count of transfers."""
 
 
 class FixedLayout(NamedTuple):
@@ -95,8 +99,8 @@ class FixedKernels(ABC, Generic[B]):
     def post(self, inbox: Inbox[B], tag: int, sources: Sequence[B], ids: B, weights: B) -> bool:
         """Write this rank's ``[T, width]`` sources and its routing. A bad id is noted, and dropped.
 
-        ``[T, K]`` ids have any integer dtype. The heartbeat gets a new number. On a GPU the tag
-        gets ``FAULTY`` if the status has a fault from an earlier call.
+        ``[T, K]`` ids have any integer dtype. The heartbeat gets a new number. On a GPU this begins
+        a call, and the tag gets ``FAULTY`` if the status has a fault from an earlier one.
 
         Returns:
             Whether the host already knows of a bad id.
@@ -107,7 +111,7 @@ class FixedKernels(ABC, Generic[B]):
         return np.empty(count, INT64)
 
     def check_tags(self, routing: B, verdict: HostArray | None) -> None:
-        """On a GPU, note any rank whose tag is not this one's. The heartbeat becomes 0.
+        """On a GPU, end a dispatch, and note any rank with another tag. The heartbeat becomes 0.
 
         A ``verdict`` gets whether there is one, or any tag is ``FAULTY``. Ranks with
         host arrays need none of this, since they have met in a round.
@@ -148,5 +152,5 @@ class FixedKernels(ABC, Generic[B]):
     def spoil(self, maps: FixedMaps[B], routing: B, out: B) -> None:
         """After ``add_up``, make the sum of each token that has lost a slot to a fault NaN.
 
-        On a GPU it first does as ``check_tags``, and if a tag differs all sums become NaN.
+        On a GPU it ends the call as ``check_tags`` does, and if a tag differs all sums become NaN.
         """

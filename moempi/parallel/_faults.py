@@ -6,11 +6,12 @@ import numpy as np
 
 from moempi.comm.control._late_faults import LAG, UNWRITTEN
 from moempi.devices._dtypes import INT32, HostArray
-from moempi.devices._fixed import OVERFLOW, TRANSFERS
+from moempi.devices._fixed import OVERLAP, STATUS_WORDS, TRANSFERS
 from moempi.devices._streams import StreamOrder
 from moempi.parallel._posts import Posts
 
-_CLEAN = np.full(TRANSFERS, -1, INT32)
+_CLEAN = np.full(STATUS_WORDS, -1, INT32)
+_CLEAN_BYTES = _CLEAN.tobytes()
 
 
 class Faults:
@@ -21,7 +22,6 @@ class Faults:
 
         self._device, self._layout, self._order = posts.device, posts.layout, order
         self._status, self._num_experts = posts.status, posts.experts.placement.num_experts
-        self._clean = np.full(len(posts.status), -1, INT32).tobytes()
         self._refusal: tuple[type[Exception], str] | None = None
         self.withheld = False
         """Whether this rank has sent other ranks NaN, in place of rows that it refused."""
@@ -38,7 +38,7 @@ class Faults:
 
     def any_on_host(self) -> bool:
         """For host arrays, whether ``take_unraised`` would give one."""
-        return self.withheld or self._status.tobytes() != self._clean
+        return self.withheld or self._status.tobytes() != _CLEAN_BYTES
 
     def next_verdict(self) -> HostArray:
         """On a GPU, the word for that of a dispatch."""
@@ -59,14 +59,22 @@ class Faults:
     def _take_noted(self) -> Exception | None:
         arrays, words = self._device.arrays, self._status[:TRANSFERS]
         self._order.enter()
-        message = self._describe(*arrays.download(words)[: OVERFLOW + 1].tolist())
+        message = self._describe(*arrays.download(words)[: OVERLAP + 1].tolist())
         if message is not None:
-            arrays.copy(arrays.upload(_CLEAN), words)
+            arrays.copy(arrays.upload(_CLEAN[:TRANSFERS]), words)
         self._order.leave(words)
         return None if message is None else ValueError(message)
 
-    def _describe(self, outside: int, repeated: int, other: int, needed: int) -> str | None:
+    def _describe(
+        self, outside: int, repeated: int, needed: int, other: int, overlap: int
+    ) -> str | None:
         when = "in an earlier fixed.dispatch"
+        if overlap >= 0:
+            return (
+                "two of this layer's calls ran at once, as replays or branches of a graph on "
+                "different streams can, so fixed.combine gave NaN; make one stream wait for the "
+                "other, or give each an ep.fixed of its own"
+            )
         if other >= 0:
             return (
                 f"rank {other} was in another call, so fixed.combine gave NaN; ranks must use the "

@@ -234,10 +234,6 @@ class Fixed:
         serial = state.fixed_dispatches + 1
         heading = self._dispatching, serial, faults.withheld
         routing, posted = posts.gather(call, sources, ids, weights, *heading)
-        verdict = None
-        if on_gpu:
-            verdict = None if self._device.streams.capturing() else faults.next_verdict()
-            posts.kernels.check_tags(routing, verdict)
         maps = posts.kernels.map(routing, row_weights, offsets, mapped)
         state.fixed_dispatches = serial
         self._latest = plan = PostedPlan(posts, maps, serial, leading)
@@ -246,9 +242,7 @@ class Fixed:
             if copies is not None:
                 copies.name(mapped, kept)
         if on_gpu:
-            plan.stream = self._order.leave(posts)
-        if verdict is not None:
-            state.late_faults.verdicts.append(Verdict(verdict, self._order.end))
+            self._leave_dispatch(plan, routing)
         if problem is not None:
             return problem
         if plain:
@@ -256,6 +250,14 @@ class Fixed:
         give, kept = self._device.arrays.give, kept.reshape((*leading, kept.shape[1]))
         rows = give(outs[0]), give(row_weights), give(outs[1]) if self._new_scales else None
         return FixedBatch(*rows, give(offsets), give(kept), plan)
+
+    def _leave_dispatch(self, plan: PostedPlan, routing: Buffer) -> None:
+        """On a GPU. A captured one has no verdict: the next one outside a graph speaks for it."""
+        word = None if self._device.streams.capturing() else self._faults.next_verdict()
+        self._posts.kernels.check_tags(routing, word)
+        plan.stream = self._order.leave(self._posts)
+        if word is not None:
+            self._state.late_faults.verdicts.append(Verdict(word, self._order.end))
 
     def _combine(self, call: Collective, y: Array, handle: object, flag: bool) -> Array | Exception:
         posts, on_gpu, plan, weighted = self._posts, self._on_gpu, self._latest, True

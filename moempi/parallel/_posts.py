@@ -23,6 +23,7 @@ from moempi.devices._fixed import (
     FAULTY,
     HEADER_WORDS,
     STATUS_WORDS,
+    TAG_BITS,
     FixedLayout,
     FixedMaps,
     Inbox,
@@ -89,7 +90,7 @@ def _starts(forms: Sequence[Form]) -> list[int]:
 
 
 def _tag(signature: Signature, serial: int) -> int:
-    return (signature.digest + serial) & 2**31 - 1
+    return (signature.digest + serial) & 2**TAG_BITS - 1
 
 
 def _block(index: int, rows: int) -> slice:
@@ -234,6 +235,8 @@ class Posts:
         """Send the sums of ``y`` back, or else NaN, and add up in ``[T, H]`` those that come."""
         if self._slab is None:
             self._begin_transfer(call, signature, serial)
+            if not self.device.on_host:
+                self.kernels.post(self._inboxes[0], _tag(signature, serial), [], *self.no_slots)
         call.phase("reduce")
         if y is None:
             self.kernels.withhold(maps, returning)
@@ -243,7 +246,7 @@ class Posts:
             call.phase("agree")
             call.meet(signature, serial)
         else:
-            self._send_back(call, returning, _tag(signature, serial))
+            self._send_back(call, returning)
         call.phase("reduce")
         if self._node_maps is None:
             self.kernels.add_up(maps, returning, weighted, out)
@@ -257,12 +260,11 @@ class Posts:
         """After ``combine``, make the sums that a fault has touched NaN."""
         self.kernels.spoil(maps, self._inboxes[0].routing, out)
 
-    def _send_back(self, call: Collective, returning: Buffer, tag: int) -> None:
+    def _send_back(self, call: Collective, returning: Buffer) -> None:
         """Send each rank its block; on a GPU, after the header of a post with no tokens."""
         (rank, size), peers = (self.layout.rank, self.layout.size), call.channel.peers
         inbox, rows, sends, receives = self._inboxes[0], self.layout.block_rows, [], []
         if not self.device.on_host:
-            self.kernels.post(inbox, tag, [], *self.no_slots)
             words, each = inbox.routing.reshape((-1,)), self.layout.routing_words
             headers = [words[start : start + HEADER_WORDS] for start in range(0, len(words), each)]
             sends += [(peer, headers[rank]) for peer in peers]

@@ -38,7 +38,9 @@ def test_forward_and_backward(backend, group, options):
 
 
 @everywhere
-@pytest.mark.parametrize("options", [{}, {"rank_invariant": True, "max_rows": 30}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"rank_invariant": True, "max_rows": 30, "overflow": "drop"}], ids=str
+)
 def test_fixed_shapes_cut_by_the_tokens_index(backend, group, options):
     model = FixedModel(TOKENS, placement=PLACEMENT, max_tokens=20, **options).join(backend, group)
     model.round_trip()

@@ -282,6 +282,23 @@ def test_the_fault_of_a_replay_is_raised(backend, transport, monkeypatch, raiser
                 group.close()
 
 
+@mpi
+@on("emulated/nccl")
+def test_calls_that_overlap_on_the_gpu_give_nan(backend, group, monkeypatch):
+    """The emulator refuses streams that race, so a call's last kernel is held back instead."""
+    fixed, good, _ = tiny(backend, group)
+    with monkeypatch.context() as patch:
+        if RANK == LAST:
+            patch.setattr(fixed._posts.kernels, "check_tags", lambda *_: None)
+        first = fixed.dispatch(*good)
+    for out in step(fixed, good), fixed.combine(first.x, first.handle):
+        assert np.isnan(backend.get(out)).all()
+    with pytest.raises(ValueError, match=f"rank {LAST}: two of this layer's calls ran at once"):
+        fixed.check()
+    assert_same(backend.get(step(fixed, good)), np.ones((2, 4), "f4"))
+    fixed.check()
+
+
 EXITS_WITH_A_FAULT = """
 import gc, sys, time
 import numpy as np, pytest

@@ -71,14 +71,14 @@ class CudaFixedKernels(FixedKernels[DeviceArray]):
         weights: DeviceArray,
     ) -> bool:
         layout, routing, (num_tokens, topk) = self._layout, inbox.routing, ids.shape
-        for source, posted in zip(sources, inbox.sources, strict=False):
-            self._gpu.arrays.copy(source, posted[layout.rank * layout.max_tokens :][:num_tokens])
         post = routing.address + 4 * layout.rank * self._routing_words
         arguments = (
             *(ids, id_code(ids.dtype), num_tokens, topk, len(layout.owner), weights, self._words),
             *(layout.max_tokens * topk, tag, post, self._status, self._heartbeat),
         )
         self._gpu.launch(_POST, blocks_for(max(1, num_tokens * topk)), BLOCK, *arguments)
+        for source, posted in zip(sources, inbox.sources, strict=False):
+            self._gpu.arrays.copy(source, posted[layout.rank * layout.max_tokens :][:num_tokens])
         return False
 
     def new_verdicts(self, count: int) -> HostArray:

@@ -1,5 +1,5 @@
 // The exchange with fixed shapes: post a rank's routing, sort all ranks' slots, and map them. A
-// thread owns one slot, and no two write one place. Atomics only keep a status's extremes.
+// thread owns one slot, and no two write one place. Atomics only touch the status.
 //
 // `table` holds each expert's owner, the experts in the order of their owners, and where each
 // owner's start in that order.
@@ -8,27 +8,37 @@
 #include "sort.cuh"
 
 constexpr int HEADER_WORDS = 2;
-constexpr u32 FAULTY = 1u << 31;
+constexpr u32 FAULTY = 1u << 31, OVERLAPPED = 1u << 30;
 constexpr int LOST = -2;
 constexpr u16 NAN_BITS = 0xffff;
-enum Status { OUT_OF_RANGE, REPEATED, OTHER_CALL, TOO_MANY_ROWS, BAD_IDS, TRANSFERS };
+enum Status { OUT_OF_RANGE, REPEATED, TOO_MANY_ROWS, OTHER_CALL, OVERLAP, BAD_IDS, BUSY, TRANSFERS };
 
 struct Tags {
   const int* routing;
   i64 routing_words;
 
   __device__ __forceinline__ u32 of(i64 rank) const { return routing[rank * routing_words]; }
-  __device__ __forceinline__ bool differ(i64 a, i64 b) const { return (of(a) ^ of(b)) & ~FAULTY; }
+
+  // A rank whose calls have overlapped may have anything in its buffers, so it differs from all.
+  __device__ __forceinline__ bool differ(i64 a, i64 b) const {
+    return ((of(a) ^ of(b)) & ~FAULTY) | (of(a) & OVERLAPPED);
+  }
 };
+
+__device__ __forceinline__ void end_call(u32* status, i64* heartbeat) {
+  status[BUSY] = NO_FAULT;
+  if (heartbeat) *heartbeat = 0;
+}
 
 // `heartbeat` is pinned, and only stored to.
 __global__ void post_routing(const void* ids, i64 code, i64 num_tokens, i64 topk, i64 num_experts,
                              const int* weights, i64 words, i64 max_slots, i64 tag, int* post,
                              u32* status, i64* heartbeat) {
   if (first_item() == 0) {
+    if (atomicMin(status + BUSY, 1u) != NO_FAULT) status[OVERLAP] = 1;
     // Other threads may be writing the first two words.
     const bool clean = (status[OTHER_CALL] & status[TOO_MANY_ROWS] & status[BAD_IDS]) == NO_FAULT;
-    post[0] = int(u32(tag) | (clean ? 0 : FAULTY));
+    post[0] = int(u32(tag) | (clean ? 0 : FAULTY) | (status[OVERLAP] == NO_FAULT ? 0 : OVERLAPPED));
     post[1] = int(num_tokens);
     if (heartbeat) *heartbeat = i64(++status[TRANSFERS]) + 1;
   }
@@ -57,8 +67,8 @@ __global__ void check_tags(const int* routing, i64 routing_words, i64 num_ranks,
   faulty = __any_sync(ALL_LANES, faulty);
   if (threadIdx.x) return;
   if ((status[OUT_OF_RANGE] & status[REPEATED]) != NO_FAULT) status[BAD_IDS] = 1;
-  if (heartbeat) *heartbeat = 0;
   if (verdict) *verdict = faulty;
+  end_call(status, heartbeat);
 }
 
 // A block is one warp. It owns the sum of one token at a time, which has `halves` 16-bit words.
@@ -66,7 +76,7 @@ __global__ void check_tags(const int* routing, i64 routing_words, i64 num_ranks,
 __global__ void spoil_sums(const int* routing, i64 routing_words, i64 num_ranks, i64 rank,
                            u32* status, i64* heartbeat, const int* back, i64 topk, i64 num_tokens,
                            i64 halves, u16* out) {
-  if (heartbeat && first_item() == 0) *heartbeat = 0;
+  if (first_item() == 0) end_call(status, heartbeat);
   const Tags tags{routing, routing_words};
   bool apart = false;
   for (i64 peer = threadIdx.x; peer < num_ranks; peer += WARP) {
