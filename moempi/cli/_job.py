@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from moempi.cli._text import printable
 from moempi.comm._group import Group, state_of
 from moempi.comm._launcher import MPI_RANK_VARIABLES, first_number, torch_world, under_torchrun
 from moempi.comm._library import load_mpi
@@ -71,9 +72,7 @@ def report(error: BaseException) -> bool:
     """Print an expected error once, and end the job if the others do not know. False for a bug."""
     if isinstance(error, CommandError) or is_shared(error):
         if speaks(error):
-            print(
-                f"moempi: error: {'; '.join(str(error).splitlines())}", file=sys.stderr, flush=True
-            )
+            print(f"moempi: error: {_message(error)}", file=sys.stderr, flush=True)
         linger()
         return True
     if not isinstance(error, TimeoutError | MemoryError | KeyboardInterrupt):
@@ -92,7 +91,7 @@ def _message(error: BaseException) -> str:
         return "interrupted"
     if isinstance(error, MemoryError):
         return f"out of memory ({str(error) or 'no detail'}); make the problem smaller"
-    return str(error)
+    return printable("; ".join(str(error).splitlines()))
 
 
 def start_mpi() -> None:

@@ -33,6 +33,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return the exit status: the same on every rank."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.redirect_stdout(sys.stdout if speaks() else io.StringIO()):
             args = _parser().parse_args(argv)

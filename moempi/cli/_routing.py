@@ -13,6 +13,7 @@ import numpy as np
 
 from moempi.cli._job import CommandError
 from moempi.cli._resources import check_memory
+from moempi.cli._text import printable
 from moempi.devices._dtypes import BFLOAT16, FLOAT32, INT32, HostArray
 from moempi.devices._limits import MAX_EXPERTS, MAX_ROWS, MAX_TOPK
 
@@ -30,11 +31,14 @@ _WEIGHT_NAMES = (
 )
 _LOOSE_WEIGHT_NAMES = ("probs", "scores", "gates", "values")
 """These are also given to a router's whole ``[T, E]`` output."""
+_A_LOAD = re.compile(r"(?i)(?<!pay)loads?(?![a-z])|count|histogram|freq|per[_-]?expert")
 _SOMETHING_ELSE = re.compile(
-    r"(?i)mask|logit|count|label|length|position|input|hidden|bias|^tokens?[_-]?(id|type|per|$)"
-    r"|^n(um)?[_-]?experts$"
+    rf"{_A_LOAD.pattern}|mask|logit|label|length|position|input|hidden|bias"
+    r"|^tokens?[_-]?(id|type|per|$)|^n(um)?[_-]?experts$"
 )
 """An array with such a name is used only if ``--keys`` asks for it."""
+_NEEDS_ROUTES = "a load, the number of slots of each expert, and not each token's experts"
+_MANY_EXPERTS = 1024
 _WORKING_BYTES = 24
 """For each slot, beyond the stored arrays."""
 
@@ -56,7 +60,7 @@ class Routing(NamedTuple):
     num_experts: int
     """The file's ``num_experts``, or else the highest id plus one."""
     source: str
-    """The file, and which of its arrays were used."""
+    """The file, and which of its arrays were used, as printable text."""
 
 
 def load_routing(path: str | os.PathLike[str] | None = None, keys: Sequence[str] = ()) -> Routing:
@@ -79,7 +83,7 @@ def load_routing(path: str | os.PathLike[str] | None = None, keys: Sequence[str]
             return _read(_open(file), keys, os.fspath(path))
     except (CommandError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise CommandError(f"cannot use {os.fspath(path)}: {cause}") from error
+        raise CommandError(printable(f"cannot use {os.fspath(path)}: {cause}")) from error
 
 
 def _open(file: IO[bytes]) -> Arrays:
@@ -116,10 +120,13 @@ def _read(arrays: Arrays, keys: Sequence[str], file: str) -> Routing:
     for key in keys:
         if key not in arrays:
             raise CommandError(f"it has no array {key!r}, only {_listing(arrays)}")
-    ids_name = keys[0] if keys else _named(arrays, _ID_NAMES) or _only_ids(arrays)
+    named = keys[0] if keys else _named(arrays, _ID_NAMES)
+    ids_name = named or _only_ids(arrays)
     stored, stated = arrays[ids_name](), _stated_experts(arrays)
     ids = _as_ids(ids_name, stored, stated)
     weights_name = next(iter(keys[1:]), None) if keys else _find_weights(arrays, ids_name)
+    if named is None and weights_name is None and stated is None:
+        _check_not_a_load(ids_name, stored)
     if weights_name is None:
         filled = ids >= 0
         weights = np.divide(filled, filled.sum(axis=1, keepdims=True).clip(1), dtype=FLOAT32)
@@ -132,7 +139,7 @@ def _read(arrays: Arrays, keys: Sequence[str], file: str) -> Routing:
             f"{MAX_EXPERTS:,}"
         )
     used = f"{ids_name}, {weights_name or 'equal weights'}"
-    return Routing(ids, weights, stated or needed, f"{file} ({used})")
+    return Routing(ids, weights, stated or needed, printable(f"{file} ({used})"))
 
 
 def _listing(arrays: Arrays) -> str:
@@ -170,9 +177,21 @@ def _only_ids(arrays: Arrays) -> str:
     if len(found) == 1 or (found == ["arr_0", "arr_1"] and tables["arr_0"].dtype.kind == "f"):
         return found[0]
     if not found:
+        for name in filter(_A_LOAD.search, arrays):
+            raise CommandError(f"{name!r} is {_NEEDS_ROUTES}; {_SAVE}")
         remedy = f"to route by a router's logits, choose with topk_gate and {_SAVE}"
         raise CommandError(f"no array's name suits expert ids: {_listing(arrays)}; {remedy}")
     raise _unclear("expert ids", arrays)
+
+
+def _check_not_a_load(name: str, stored: HostArray) -> None:
+    """Where only the values can tell: a load would make ids of more experts than it has entries."""
+    most = stored.size if stored.ndim == 1 else max(stored.size, _MANY_EXPERTS)
+    if stored.size and (highest := int(stored.max())) >= most:
+        raise CommandError(
+            f"{name} has only {stored.size:,} entries but values up to {highest:,}, so it looks "
+            f"like {_NEEDS_ROUTES}; if they are ids, {_SAVE}"
+        )
 
 
 def _find_weights(arrays: Arrays, ids_name: str) -> str | None:

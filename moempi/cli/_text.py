@@ -13,6 +13,11 @@ Columns: TypeAlias = Mapping[str, tuple[str, Callable[[Any], str]]]
 whole, decimal = "{:,}".format, "{:.2f}".format
 
 
+def printable(text: str) -> str:
+    """Text from outside, with what a terminal or XML would act on written as Python escapes it."""
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+
+
 def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
@@ -54,7 +59,8 @@ def runs(numbers: Iterable[int]) -> str:
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
     """Lines of cells, with a ``<`` or ``>`` in ``align`` for each column."""
     sides = ["left" if side == "<" else "right" for side in align]
-    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+    cells = [[printable(cell) for cell in row] for row in rows]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True)
 
 
 def headed_table(rows: Sequence[Row], columns: Columns, text: Collection[str] = ()) -> str:

@@ -76,6 +76,7 @@ SAME = {
     "own names": npz(a=WEIGHTS, b=IDS),
     "other arrays": npz(Indices=IDS, input_ids=IDS[::-1], values=WEIGHTS, scores=np.ones((6, 9))),
     "a pickle beside": npz(selected_experts=IDS, routing_weights=WEIGHTS, config={"a": 1}),
+    "a load beside": npz(payload=IDS, w=WEIGHTS, expert_load=np.bincount(IDS.ravel())),
     "Fortran order": npz(np.asfortranarray(IDS), np.asfortranarray(WEIGHTS)),
     "batches": npz(np.asfortranarray(IDS.reshape(2, 3, 2)), WEIGHTS.reshape(2, 3, 2)),
     "flat weights": npz(IDS.reshape(2, 3, 2), WEIGHTS),
@@ -154,6 +155,11 @@ REFUSED = {
     "expert ids: 'attention_mask', 'router_logits'": npz(
         attention_mask=np.ones(6, int), router_logits=WEIGHTS
     ),
+    "'load' is a load": npz(load=np.array([5000, 3, 70, 0])),
+    "'tokens_per_expert' is a load": npz(tokens_per_expert=np.array([1, 0, 2]), num_experts=3),
+    "'logical_count' is a load": npz(logical_count=IDS.astype(float)),
+    "only 4 entries but values up to 70, so it looks like a load": npy(np.array([50, 3, 70, 0])),
+    "values up to 5,000, so it looks like a load": npz(n=IDS * 1000),
     "expert ids: 'input_ids'": npz(input_ids=IDS),
     "has 65535 for token 4; that is -1 saved as uint16": npy(changed(IDS, -1).astype("u2")),
     "has 255 for token 4; that is -1": npz(ids=changed(IDS, -1).astype("u1"), num_experts=200),

@@ -3,6 +3,7 @@
 import functools
 import sys
 import zlib
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -244,6 +245,29 @@ def test_plot_needs_matplotlib_before_the_work_starts(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     monkeypatch.setattr(ExpertParallel, "dispatch", None)
     assert "pip install matplotlib" in refusal(*SMALL, "--plot", "load.png")
+
+
+def test_names_stay_text(command, refusal, tmp_path):
+    path, name = tmp_path / "\udcff\n$x$.npz", "x\x1b[2J\nCheck: <passed>"
+    shown = r"\udcff\n$x$.npz (x\x1b[2J\nCheck: <passed>, equal weights)"
+    np.savez(path, **{name: IDS})
+    words, plot = (*SMALL, "--routing", path), tmp_path / "\udcff.svg"
+    assert shown in command(*words, "--plot", plot).out
+    assert command(*words, "--json").data["routing"].endswith(shown)
+    if WORLD.rank == 0:
+        assert ElementTree.parse(plot).getroot().tag.endswith("svg")
+    np.savez(path, **{name: IDS - 9})
+    assert r"x\x1b[2J\nCheck: <passed> has -" in refusal(*words)
+
+
+@pytest.mark.parametrize("word", ["run", "bench", "doctor", "warmup"])
+def test_a_bad_argument_stays_text(refusal, word):
+    assert r"\x1b[2J\udcff" in refusal(word, "\x1b[2J\udcff", status=2)
+
+
+def test_the_doctor_shows_a_setting_as_text(command, monkeypatch):
+    monkeypatch.setenv("MOEMPI_X", "\x1b[2J\n\udcff")
+    assert r"MOEMPI_X=\x1b[2J\n\udcff" in command("doctor", "--device", "cpu").out
 
 
 def test_the_plot_shows_the_load(run, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moempi.cli._text import counted, runs, size_text, table
+from moempi.cli._text import counted, printable, runs, size_text, table
 from moempi.cli.doctor._facts import Rank
 from moempi.cli.doctor._findings import Finding, gpu_users, hidden_from, nodes
 from moempi.cli.doctor._trials import NAMES, Choice, Verdict
@@ -113,7 +113,7 @@ def _gpu_cell(rank: Rank, node: Sequence[Rank]) -> str:
 
 def _hang(label: str, text: str) -> str:
     return textwrap.fill(
-        text,
+        printable(text),
         _COLUMNS,
         initial_indent=label,
         subsequent_indent=" " * len(label),
