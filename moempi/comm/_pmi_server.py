@@ -2,7 +2,7 @@
 
 It is a process of its own, since mpi4py holds the GIL in ``MPI_Init`` and calls ``MPI_Finalize``
 when Python has stopped. It imports only the standard library, and reads its settings from standard
-input. It ends when all ranks have finalised, or when one has died.
+input. It listens until all ranks have joined, and ends when all have finalised or one has died.
 """
 
 import asyncio
@@ -15,6 +15,8 @@ import sys
 
 _KVS = f"moempi_{secrets.token_hex(8)}"
 """MPICH names its shared memory after this, so no two jobs may have the same, even in turn."""
+_GREETING_SECONDS = 10.0
+"""A rank sends the secret as soon as it has connected."""
 _FIXED_REPLIES = {
     "init": "response_to_init pmi_version=1 pmi_subversion=1 rc=0",
     "get_maxes": "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024",
@@ -25,6 +27,8 @@ _FIXED_REPLIES = {
 
 
 class Server:
+    _listening: asyncio.Server
+
     def __init__(self, size: int, secret: str, mapping: str) -> None:
         self._size, self._greeting = size, f"{secret}\n".encode()
         self._values = {"PMI_process_mapping": mapping}
@@ -34,7 +38,7 @@ class Server:
 
     async def run(self, listener: socket.socket, timeout: float) -> None:
         """Serve until the job ends, or until some rank has taken ``timeout`` to connect."""
-        await asyncio.start_server(self._serve, sock=listener, backlog=self._size)
+        self._listening = await asyncio.start_server(self._serve, sock=listener, backlog=self._size)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._ended.wait(), timeout)
         if self._connected == self._size:
@@ -45,9 +49,15 @@ class Server:
             contextlib.closing(writer),
             contextlib.suppress(OSError, ValueError, asyncio.CancelledError),
         ):
-            if await reader.readline() != self._greeting:
+            greeting = await asyncio.wait_for(reader.readline(), _GREETING_SECONDS)
+            if (
+                not secrets.compare_digest(greeting, self._greeting)
+                or self._connected == self._size
+            ):
                 return
             self._connected += 1
+            if self._connected == self._size:
+                self._listening.close()
             finalized = False
             try:
                 finalized = await self._converse(reader, writer)

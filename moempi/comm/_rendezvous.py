@@ -3,6 +3,7 @@
 Rank 0 starts a PMI-1 server for the whole job, and the store tells the others where it is.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -20,18 +21,33 @@ from moempi.comm._library import import_mpi
 from moempi.comm.control._kill_timer import exit_after
 
 _LAUNCHERS_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
+_REMEDY = "set MASTER_ADDR to an address of rank 0's host that the other hosts can reach"
 _LONGEST_MAPPING = 900
 """A line of PMI-1 has 1,024 bytes. With no mapping, MPICH compares the hosts' names."""
 
 
-def listen(hosts: Sequence[str]) -> tuple[socket.socket, str]:
-    """On rank 0: a socket on a free port, and the name by which the ranks' hosts reach it."""
-    if len(set(hosts)) == 1:
-        return socket.create_server(("127.0.0.1", 0), backlog=len(hosts)), "127.0.0.1"
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    listener = socket.create_server(("", 0), family=family, backlog=len(hosts), dualstack_ipv6=both)
-    return listener, os.environ.get("MASTER_ADDR") or hosts[0]
+def addresses_of(first_host: str) -> list[str]:
+    """Where this rank would look for rank 0's host; nowhere if it is on that host itself.
+
+    Only the other hosts can say, since a host often knows its own name as loopback.
+    """
+    if first_host == socket.gethostname():
+        return []
+    name = os.environ.get("MASTER_ADDR") or first_host
+    try:
+        return [str(it[4][0]) for it in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except OSError as error:
+        raise RuntimeError(f"cannot find rank 0's host {name!r} ({error}); {_REMEDY}") from error
+
+
+def listen(addresses: Sequence[Sequence[str]]) -> socket.socket:
+    """On rank 0: a socket on a free port of one interface, given each rank's ``addresses_of``."""
+    wanted = dict.fromkeys(itertools.chain(*addresses)) or ["127.0.0.1"]
+    for address in wanted:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with contextlib.suppress(OSError):
+            return socket.create_server((address, 0), family=family, backlog=len(addresses))
+    raise RuntimeError(f"rank 0 cannot listen on {', '.join(wanted)}; {_REMEDY}")
 
 
 def process_mapping(nodes: Sequence[object]) -> str:
@@ -51,12 +67,19 @@ def process_mapping(nodes: Sequence[object]) -> str:
 def start_mpi(store: Any, rank: int, size: int, timeout: float) -> None:
     """Collective. An MPI that does not speak PMI-1 starts as a world of one."""
     keys = [f"moempi/node/{number}" for number in range(size)]
+    addresses = []
+    if rank:
+        _wait(store, keys[:1], timeout)
+        addresses = addresses_of(json.loads(store.get(keys[0]))["host"])
     # Two agents on one host may be two containers, with no memory in common.
-    store.set(keys[rank], json.dumps([socket.gethostname(), os.environ.get("GROUP_RANK")]))
+    mine = {"host": socket.gethostname(), "agent": os.environ.get("GROUP_RANK"), "sees": addresses}
+    store.set(keys[rank], json.dumps(mine))
     if rank == 0:
         _wait(store, keys, timeout)
-        nodes = [tuple(json.loads(node)) for node in store.multi_get(keys)]
-        store.set("moempi/server", json.dumps(_start_server(nodes, timeout)))
+        ranks = [json.loads(it) for it in store.multi_get(keys)]
+        listener = listen([it["sees"] for it in ranks])
+        nodes = [(it["host"], it["agent"]) for it in ranks]
+        store.set("moempi/server", json.dumps(_start_server(listener, nodes, timeout)))
     _wait(store, ["moempi/server"], timeout)
     host, port, secret = json.loads(store.get("moempi/server"))
     with socket.create_connection((host, port), timeout) as connection:
@@ -83,8 +106,10 @@ def _wait(store: Any, keys: list[str], timeout: float) -> None:
         ) from error
 
 
-def _start_server(nodes: Sequence[tuple[str, ...]], timeout: float) -> tuple[str, int, str]:
-    listener, host = listen([node[0] for node in nodes])
+def _start_server(
+    listener: socket.socket, nodes: Sequence[object], timeout: float
+) -> tuple[str, int, str]:
+    host, port = listener.getsockname()[:2]
     secret, fd = secrets.token_hex(), listener.fileno()
     settings = {"size": len(nodes), "secret": secret, "mapping": process_mapping(nodes)}
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_pmi_server.py"))]
@@ -98,7 +123,7 @@ def _start_server(nodes: Sequence[tuple[str, ...]], timeout: float) -> tuple[str
             with server.stdin:
                 json.dump(settings | {"fd": fd, "timeout": timeout}, server.stdin)
         del server
-        return host, listener.getsockname()[1], secret
+        return host, port, secret
 
 
 def _import_mpi_on(connection: socket.socket, rank: int, size: int) -> Any:

@@ -33,7 +33,8 @@ def init_process_group(backend: str | None = None) -> Group:
 
     Every process calls it, under ``mpiexec``, ``srun`` or ``torchrun``, or alone. It starts
     whichever of the two is not up yet, and sets the variables that ``torchrun`` would. Unless
-    ``OMP_NUM_THREADS`` is set, torch's threads are cut to this rank's share of the cores.
+    ``OMP_NUM_THREADS`` is set, torch's threads are cut to this rank's share of the cores. If
+    ``MOEMPI_TIMEOUT`` is set, it is torch's timeout too.
 
     Args:
         backend: That of ``torch.distributed``; by default gloo, with NCCL for CUDA tensors.
@@ -68,7 +69,11 @@ def init_process_group(backend: str | None = None) -> Group:
         torch.set_num_threads(min(torch.get_num_threads(), thread_count()))
     if not was_up:
         store = _start_store(group, hosts) if store is None else store
-        dist.init_process_group(name, store=store, rank=group.rank, world_size=group.size)
+        # By default torch's is longer, and programs count on that while one rank prepares data.
+        chosen = timedelta(seconds=as_timeout(None)) if os.environ.get("MOEMPI_TIMEOUT") else None
+        dist.init_process_group(
+            name, timeout=chosen, store=store, rank=group.rank, world_size=group.size
+        )
         atexit.register(_destroy_process_group, os.getpid())
     return group
 
@@ -131,11 +136,15 @@ def _start_store(group: Group, hosts: list[str]) -> Any:
 
     def serve(call: Collective) -> tuple[Any, str, int]:
         store, host, port = None, "", 0
+        mine = _rendezvous.addresses_of(hosts[0])
+        call.agree(last=True)
+        addresses = call.channel.allgather(mine)
+        call.reopen()
         if group.rank == 0:
-            listener, host = _rendezvous.listen(hosts)
-            port = listener.getsockname()[1]
+            listener = _rendezvous.listen(addresses)
+            host, port = listener.getsockname()[:2]
             store = TCPStore(
-                "localhost",
+                host,
                 port,
                 is_master=True,
                 timeout=timeout,
@@ -143,7 +152,7 @@ def _start_store(group: Group, hosts: list[str]) -> Any:
                 master_listen_fd=listener.detach(),
             )
             keep_forever(store)  # Until MPI_Finalize, by when no rank needs it.
-        call.agree(last=True)
+        call.commit()
         host, port = call.channel.allgather((host, port))[0]
         return store, host, port
 

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -126,6 +127,36 @@ def test_an_uncaught_error_is_shown_before_the_job_ends():
     result = run_job(source, 2)
     assert result.returncode != 0
     assert "KeyError: 'mine'" in result.stderr, describe(result)
+
+
+STOPPED_WHILE_SAVING = """
+import os, socket, sys, psutil, torch, moempi.torch
+import torch.distributed.checkpoint as dcp
+from mpi4py import MPI
+
+socket.gethostname = lambda: f"host{MPI.COMM_WORLD.rank}"
+MPI.COMM_WORLD.Barrier()
+if moempi.torch.init_process_group().rank:
+    MPI.COMM_WORLD.Barrier()
+port = int(os.environ["MASTER_PORT"])
+print({it.laddr.ip for it in psutil.Process().net_connections() if it.laddr.port == port})
+dcp.save({"x": torch.ones(1)}, checkpoint_id=sys.argv[1])
+"""
+
+
+@pytest.mark.job
+def test_torch_gets_our_timeout_and_a_store_on_one_interface(tmp_path):
+    env = {"MOEMPI_TIMEOUT": 8, "MASTER_ADDR": "127.0.0.2", "GLOO_SOCKET_IFNAME": "lo"}
+    result = run_job(STOPPED_WHILE_SAVING, 2, tmp_path, env=env)
+    assert "{'127.0.0.2'}" in result.stdout, describe(result)
+    assert "Timed out waiting 8000ms" in result.stderr, describe(result)
+
+
+@pytest.mark.mpi
+def test_by_default_torch_keeps_its_longer_timeout(torch_world):
+    seconds = float(os.environ.get("MOEMPI_TIMEOUT") or dist.default_pg_timeout.total_seconds())
+    gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
+    assert gloo.options._timeout.total_seconds() == seconds
 
 
 RESTARTED = """
