@@ -39,6 +39,7 @@ _SOMETHING_ELSE = re.compile(
 """An array with such a name is used only if ``--keys`` asks for it."""
 _NEEDS_ROUTES = "a load, the number of slots of each expert, and not each token's experts"
 _MANY_EXPERTS = 1024
+"""A table of a few tokens may well name experts past its size, but hardly past this."""
 _WORKING_BYTES = 24
 """For each slot, beyond the stored arrays."""
 
@@ -173,12 +174,13 @@ def _tables(arrays: Arrays) -> dict[str, HostArray]:
 
 def _only_ids(arrays: Arrays) -> str:
     tables = _tables(arrays)
+    load = next(filter(_A_LOAD.search, arrays), None)
+    if load and not any(it.ndim for it in tables.values()):
+        raise CommandError(f"{load!r} is {_NEEDS_ROUTES}; {_SAVE}")
     found = [name for name, it in tables.items() if it.dtype.kind in "iu"] or list(tables)
     if len(found) == 1 or (found == ["arr_0", "arr_1"] and tables["arr_0"].dtype.kind == "f"):
         return found[0]
     if not found:
-        for name in filter(_A_LOAD.search, arrays):
-            raise CommandError(f"{name!r} is {_NEEDS_ROUTES}; {_SAVE}")
         remedy = f"to route by a router's logits, choose with topk_gate and {_SAVE}"
         raise CommandError(f"no array's name suits expert ids: {_listing(arrays)}; {remedy}")
     raise _unclear("expert ids", arrays)

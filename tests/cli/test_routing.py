@@ -157,6 +157,7 @@ REFUSED = {
     ),
     "'load' is a load": npz(load=np.array([5000, 3, 70, 0])),
     "'tokens_per_expert' is a load": npz(tokens_per_expert=np.array([1, 0, 2]), num_experts=3),
+    "'expert_loads' is a load": npz(expert_loads=np.array([1, 0, 2]), step=100),
     "'logical_count' is a load": npz(logical_count=IDS.astype(float)),
     "only 4 entries but values up to 70, so it looks like a load": npy(np.array([50, 3, 70, 0])),
     "values up to 5,000, so it looks like a load": npz(n=IDS * 1000),
