@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from moempi.parallel._batch import Batch
+from moempi.transformers._compat import grouped_linear
 
 _KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}
 _KNOWN_OPTIONS |= {"has_bias", "has_gate", "has_post_expert_norm"}
@@ -59,7 +60,7 @@ class LocalExperts:
         def project(x: Tensor, name: str) -> Tensor:
             bias = getattr(module, f"{name}_bias")[ids] if module.has_bias else None
             weight = getattr(module, name)
-            out: Tensor = moe._grouped_linear(x, weight, ends, bias, module.is_transposed)
+            out: Tensor = grouped_linear(x, weight, ends, bias, module.is_transposed)
             return out
 
         if module.has_gate:

@@ -1,6 +1,8 @@
 """transformers' ``EPImplementation`` on an ``ExpertParallel``."""
 
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,10 @@ from moempi.parallel._layer import ExpertParallel
 from moempi.torch._calls import combine, dispatch
 from moempi.torch._distributed import ranks_of
 from moempi.torch._ranks import eager, errors_shared
+from moempi.transformers._compat import config_of, has_spread_experts
 from moempi.transformers._experts import LocalExperts
+from moempi.transformers._loading import converted_whole
+from moempi.transformers._lockstep import Lockstep
 from moempi.transformers._tensor_parallel import gather_rows, split_rows
 
 
@@ -72,6 +77,25 @@ def _merge_repeats(topk_idx: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tens
         return topk_idx, topk_weights
     weights = torch.where(same, topk_weights[:, None, :], 0).sum(2)
     return topk_idx.masked_fill(same.tril(-1).any(2), -1), weights
+
+
+def _options_of(model: Any) -> Options | None:
+    """None, unless it has been spread with moempi as its ``ep_implementation``."""
+    config = config_of(model)
+    chosen = config and EPImplementationInterface().get(config.ep_implementation)
+    return chosen.options if isinstance(chosen, type) and issubclass(chosen, MoempiEP) else None
+
+
+def after_spreading(model: Any) -> None:
+    options = _options_of(model)
+    if options is not None and any(map(has_spread_experts, model.modules())):
+        Lockstep(model, options.transport)  # The model's hooks keep it.
+
+
+def around_reading(
+    model: Any, keys: Iterable[str], conversions: list[Any]
+) -> AbstractContextManager[None]:
+    return converted_whole(model, keys, conversions) if _options_of(model) else nullcontext()
 
 
 def register(

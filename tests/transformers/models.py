@@ -40,6 +40,16 @@ _SMALL = {
 _SIZES = {name: size for size, names in _SMALL.items() for name in names.split()}
 
 
+def needs(ranks):
+    """A test for several ranks, whose number is a multiple of this and divides the experts."""
+
+    def decorate(test):
+        test.__test__ = SIZE > 1 and EXPERTS % SIZE == 0 and SIZE % ranks == 0
+        return test
+
+    return decorate
+
+
 def small_config(family, layers=2, **changes):
     kind = transformers.CONFIG_MAPPING[family]
     sizes = _SIZES | {"num_hidden_layers": layers, "num_layers": layers}

@@ -52,8 +52,7 @@ def families():
 @pytest.mark.parametrize("family", list(families()) if __test__ else [])
 def test_logits_and_gradients(folder, family):
     model = build(small_config(family, **CHANGES.get(family, {})))
-    # transformers misreads some families' published formats when it shards them.
-    saved = Saved(folder, model, save_original_format=False)
+    saved = Saved(folder, model)
     if family in NO_FSDP:
         with pytest.raises(RuntimeError, match="overlapping meshes"):
             saved.spread(implementation="all_to_all")

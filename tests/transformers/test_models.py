@@ -1,6 +1,7 @@
 """Models loaded with ``ep_implementation="moempi"``, against one unmodified process."""
 
 import pytest
+import safetensors
 import torch
 import transformers
 
@@ -9,7 +10,14 @@ from moempi.transformers import _experts, _implementation
 from tests.backends import missing
 from tests.ranks import RANK, SIZE, WORLD
 from tests.transformers import models
-from tests.transformers.models import Saved, assert_close, assert_same_step, build, small_config
+from tests.transformers.models import (
+    Saved,
+    assert_close,
+    assert_same_step,
+    build,
+    needs,
+    small_config,
+)
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("torch_world")]
 
@@ -20,14 +28,6 @@ def families(quick):
     """All five with ``--long``, and otherwise one."""
     cases = [pytest.param(it, marks=() if it == quick else pytest.mark.long) for it in FAMILIES]
     return pytest.mark.parametrize("family", cases)
-
-
-def needs(ranks):
-    def decorate(test):
-        test.__test__ = SIZE > 1 and models.EXPERTS % SIZE == 0 and SIZE % ranks == 0
-        return test
-
-    return decorate
 
 
 @pytest.fixture
@@ -165,6 +165,15 @@ def test_generate_with_unequal_lengths(saved):
     found = model.generate(prompt.to(model.device), **options)
     assert found.shape == (1, prompt.shape[1] + 2 + RANK)
     assert found.tolist() == wanted.tolist()
+
+
+@needs(1)
+@pytest.mark.parametrize("family", ["kimi_linear"])
+def test_a_weight_that_the_checkpoint_has_in_pieces(saved):
+    """``test_families.py`` has the others whose convolutions are stored as q, k and v."""
+    with safetensors.safe_open(saved.folder / "model.safetensors", "pt") as checkpoint:
+        assert any("q_conv1d" in name for name in checkpoint.keys())  # noqa: SIM118
+    assert_same_step(saved.spread(), saved.alone())
 
 
 @needs(1)

@@ -1,0 +1,187 @@
+"""Keep the ranks that run a model in step, by a round before each of its calls.
+
+Ranks that share a batch each send the experts only their slice of it, and get the other slices'
+results from their peers. So they need the same inputs and weights, and must draw the same numbers:
+for dropout and a router's jitter, and after the model has returned, to sample the next tokens.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from moempi.comm._group import state_of
+from moempi.comm._subgroups import subgroup
+from moempi.comm.control._diagnosis import name_ranks, shared
+from moempi.devices._dtypes import INT64
+from moempi.torch._distributed import ranks_of
+from moempi.torch._ranks import eager, errors_shared, is_sharded
+from moempi.transformers import _compat
+from moempi.transformers._replicas import Generators, NewWeights
+
+if TYPE_CHECKING:
+    from moempi.comm._collective import Collective
+
+_FORWARD = "the model's forward pass"
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ODD = 0x2545F4914F6CDD1D
+_numbers = itertools.count(1)
+
+
+class Lockstep:
+    """Hooks a model, and the models within it that have experts. Making it is collective."""
+
+    def __init__(self, model: Any, transport: str | None) -> None:
+        self._model, self._tp_mesh = model, _compat.tensor_parallel_mesh(model)
+        everyone, sharers = range(torch.distributed.get_world_size()), ranks_of(self._tp_mesh)
+        self._state, self._first = state_of(subgroup(tuple(everyone), transport)), sharers[0]
+        self._sharers = subgroup(sharers, transport) if len(sharers) > 1 else None
+        self._config = _compat.config_of(model)
+        self._has_replicas = len(sharers) > 1 or self._config.dp_replicate_size > 1
+        self._device = torch.empty(0, device=self._tp_mesh.device_type).device
+        self._generators = Generators(self._device)
+        self._signature = {"model": f"the model that was loaded as number {next(_numbers)}"}
+        self._called: nn.Module | None = None
+        """The outermost model whose call is in progress."""
+        self._generating = self._idle = False
+        self._inputs = _Fingerprint([], self._device)
+
+        for part in model.modules():
+            spread = map(_compat.has_spread_experts, part.modules())
+            if isinstance(part, PreTrainedModel) and any(spread):
+                part.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+                part.register_forward_hook(self._after, always_call=True)
+        usual = getattr(type(model), "generate", None) is GenerationMixin.generate
+        if usual and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder:
+            generate = functools.partial(self._generate, model.generate)
+            model.generate = functools.update_wrapper(generate, model.generate)
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise TypeError(
+            "a model with spread experts cannot be copied, since the copy would run the "
+            "original's experts; call from_pretrained again"
+        )
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A rank that has finished goes on serving the others, with a token that it discards.
+
+        transformers' ``synced_gpus`` has it go on decoding instead. That overruns a static cache,
+        and in assisted decoding adds tokens past the end.
+        """
+        if self._config.dp_size > 1:
+            options["synced_gpus"] = False
+        if self._generating:  # It is its own assistant.
+            return generate(*args, **options)
+        self._meet("generate")  # An assistant draws its tokens before the model's first call.
+        self._generating = True
+        try:
+            out = generate(*args, **options)
+            token = torch.zeros(1, 1, dtype=torch.int64, device=self._device)
+            self._idle = True
+            with torch.no_grad():
+                while self._meet(_FORWARD):
+                    self._model(token, use_cache=False)
+            return out
+        finally:
+            self._generating = self._idle = False
+
+    @eager
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._called is not None and module is not self._model:
+            return
+        self._called, inputs = module, []
+        if self._sharers is not None:
+            given = [*args, *(kwargs[name] for name in sorted(kwargs))]
+            inputs = [it for it in given if isinstance(it, Tensor) and not is_sharded(it)]
+            with errors_shared(self._state, _FORWARD):
+                self._inputs = _Fingerprint(inputs, self._device)
+        if not self._idle:
+            self._meet(_FORWARD, zlib.crc32(repr([it.shape for it in inputs]).encode()))
+
+    @eager
+    def _after(self, module: nn.Module, args: object, output: object) -> None:
+        if module is not self._called:
+            return
+        self._called = None
+        if self._sharers is not None and output is not None:  # None if the call has raised.
+            self._round(_FORWARD, self._inputs.read())
+
+    def _meet(self, operation: str, shapes: int = 0) -> bool:
+        """Make the copies of weights and generators equal. Says whether any rank has work."""
+        weights = NewWeights(self._model, self._tp_mesh) if self._has_replicas else None
+        generators = 0 if self._sharers is None else self._generators.digest()
+        drawn_apart, busy = self._round(
+            operation, shapes, weights.digest() if weights else 0, generators
+        )
+        if weights is not None:
+            weights.share()
+        if drawn_apart and self._sharers is not None:
+            self._generators.share(self._sharers)
+        return busy
+
+    def _round(
+        self, operation: str, inputs: int, weights: int = 0, generators: int = 0
+    ) -> tuple[bool, bool]:
+        """Whether this rank's sharers differ in ``generators``, and whether any rank has work."""
+
+        def run(call: Collective) -> tuple[bool, bool]:
+            mine = np.array([[self._first, self._idle, inputs, weights, generators]], INT64)
+            theirs = call.agree(None, mine.repeat(self._state.size, 0), self._signature, last=True)
+            firsts, idle, all_inputs, all_weights, all_generators = theirs.T
+            _refuse(idle, firsts, _STOPPED)
+            _refuse(all_inputs, firsts, _OTHER_INPUTS)
+            _refuse(all_weights, np.zeros_like(firsts), _OTHER_WEIGHTS)
+            apart = all_generators[firsts == self._first] != generators
+            return bool(apart.any()), not idle.all()
+
+        return self._state.run(operation, run)
+
+
+_STOPPED = (
+    "{} and rank {} share one batch, as tp_size says, but did not stop generating together; pass "
+    "generate the same arguments on all of them, and no max_time"
+)
+_OTHER_INPUTS = (
+    "{} passed the model other inputs than rank {}, but they share one batch, as tp_size says; "
+    "pass them all the same inputs, or use fsdp_size to give each rank its own"
+)
+_OTHER_WEIGHTS = "{} and rank {} differ in the model's parameters; change it alike on all ranks"
+
+
+def _refuse(values: Any, leaders: Any, message: str) -> None:
+    """Raise, as every rank does, if some rank's value is not its leader's."""
+    if (odd := values != values[leaders]).any():
+        leader = leaders[odd][0]
+        ranks = name_ranks(np.flatnonzero(odd & (leaders == leader)).tolist())
+        raise shared(ValueError(message.format(ranks, leader)))
+
+
+class _Fingerprint:
+    """An int64 to which every value contributes, since a sample would miss one changed token."""
+
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        words = [torch.zeros(1, dtype=torch.int64, device=device)]
+        for tensor in tensors:
+            bits = tensor.detach().view(_INTEGERS[tensor.itemsize])
+            if bits.ndim > 2:  # One word for each embedding, or each row of a mask or an image.
+                bits = bits.sum(-1, dtype=torch.int64)
+            words.append(bits.flatten().to(device, non_blocking=True))
+        joined = torch.cat(words)
+        mixed = (joined + torch.arange(len(joined), device=device) * _ODD) * _ODD
+        total = ((mixed ^ (mixed >> 32)) * _ODD).sum()
+        self._value = total.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(device).record_event() if total.is_cuda else None
+
+    def read(self) -> int:
+        """After the model's call this does not wait: its dispatches have read later results."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return int(self._value)
