@@ -67,6 +67,16 @@ def test_selection_and_one_report(session, ranks, options, expected):
     assert status == 0
 
 
+def test_only_rank_zero_writes_a_junit_report(session, tmp_path):
+    source = """
+        @pytest.mark.mpi
+        def test_it(request):
+            assert (request.config.getoption("xmlpath") is None) == (rank > 0)
+    """
+    assert session(source, 2, f"--junitxml={tmp_path}/report.xml")[0] == 0
+    assert (tmp_path / "report.xml").read_text().count("<testcase ") == 1
+
+
 def test_verdicts_are_shared_and_the_session_goes_on(session):
     status, output = session(
         """

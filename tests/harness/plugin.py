@@ -22,6 +22,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if WORLD.rank > 0:
+        config.option.xmlpath = None  # Rank 0's JUnit report stands for all.
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     config.stash[LAYOUT] = "1 rank"

@@ -51,6 +51,8 @@ def test_agrees_with_the_models_router(backend, model, name, config, options):
             options = options | {"bias": backend.put(bias.numpy())}
         tokens = torch.randn(200, hidden, generator=random)
         logits, weights, ids = (tensor.numpy() for tensor in router(tokens))
+    if logits.dtype.kind == "i":  # Granite's order in transformers 5.17.
+        logits, ids = ids, logits
 
     got = moempi.topk_gate(backend.put(logits), ids.shape[1], **options)
     got_ids, got_weights = map(backend.get, got)

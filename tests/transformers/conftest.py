@@ -17,6 +17,7 @@ class NeedsTransformers(pytest.Module):
             found = find_spec(package)
             if found is None or found.origin is None:
                 missing(f"{package} is not installed")
+        pytest.importorskip("moempi.transformers", exc_type=ImportError)  # It may be too old.
         return super().collect()
 
 
