@@ -8,7 +8,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 hooks: [scripts/site_pages.py]
-watch: [README.md, CONTRIBUTING.md, moempi]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, moempi]
 
 theme:
   name: material
@@ -62,6 +62,7 @@ nav:
       - api.md
       - glossary.md
       - migrating.md
+      - changelog.md
   - Contributors:
       - contributing.md
       - architecture.md

@@ -4,9 +4,11 @@ import shutil
 import sys
 import sysconfig
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.jobs import ROOT, describe, mpiexec, run_command
 
@@ -53,6 +55,12 @@ def test_the_wheel_is_pure_and_holds_the_whole_package(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert names == package_files(ROOT)
     assert {".cu", ".cuh", ".npz", ".typed"} <= {Path(name).suffix for name in names}
+
+
+def test_the_wheel_refuses_a_numpy_with_which_cupy_has_no_bfloat16(wheel):
+    (installed,) = distributions(path=[str(wheel)])
+    (numpy,) = (it for it in map(Requirement, installed.requires) if it.name == "numpy")
+    assert (numpy.marker, "2.1.1" in numpy.specifier) == (None, False)
 
 
 def install_beside(source, folder):

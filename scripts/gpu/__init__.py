@@ -1,1 +1,0 @@
-"""The steps of ``gpu_check.sh``. Running them needs only the standard library."""
