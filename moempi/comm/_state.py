@@ -46,6 +46,8 @@ class GroupState:
         self.transports = Transports(channel, requested)
         self.layers = self.dispatches = self.fixed_layers = self.fixed_dispatches = 0
         """How many have succeeded, which is the same on all ranks."""
+        self.failures = 0
+        """How many calls have raised on this rank."""
         self.late_faults = LateFaults()
         self._rounds = Rounds(channel)
         self._number = next(_numbers)
@@ -196,6 +198,7 @@ class GroupState:
                     raise
                 raise call.fail(error) from error
         except BaseException as error:
+            self.failures += 1
             if not is_shared(error):
                 self._cut_short(type(error).__name__)
             error.__dict__["_raised_by_group"] = self._number if life.usable else None
@@ -287,6 +290,7 @@ class GroupState:
                 log.error(
                     "start_%s failed, and nothing waited for it: %s", job.operation, job.error
                 )
+                fail_at_exit()
         try:
             if self.life.usable:
                 self.transports.finish()

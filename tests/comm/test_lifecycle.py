@@ -164,7 +164,7 @@ def test_at_exit_started_calls_complete_and_lost_errors_are_shown():
         """,
         2,
     )
-    check(result, {1: ["returned", "TypeError: rank 0: x is of type str"]}, succeeds=True)
+    check(result, {1: ["returned", "TypeError: rank 0: x is of type str"]}, succeeds=False)
     assert "start_dispatch failed, and nothing waited for it" in result.stderr, describe(result)
 
 
@@ -177,6 +177,19 @@ def test_a_lost_error_outlives_its_group():
         """
     result = job(body, 2)
     assert "start_combine failed, and nothing waited for it" in result.stderr, describe(result)
+    assert result.returncode == 1, describe(result)
+
+
+def test_a_group_counts_the_calls_that_have_raised():
+    body = """
+        ep = moempi.ExpertParallel(2, group := moempi.Group())
+        attempt(ep.load, None if rank else False)
+        attempt(ep.start_combine(None, None).wait)
+        ep.load()
+        say(group._state.failures)
+        """
+    lines = ["TypeError", "TypeError", "2$"]
+    check(job(body, 2), {0: lines, 1: lines}, succeeds=True)
 
 
 def test_starting_needs_mpi_to_allow_a_thread():
