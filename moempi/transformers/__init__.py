@@ -9,11 +9,10 @@ except ImportError as error:
         name="transformers",
     ) from error
 
-from moempi.transformers import _compat, _implementation
+from moempi.transformers._implementation import hook_loading as _hook_loading
 from moempi.transformers._implementation import register
 
 register()
-_compat.after_spreading(_implementation.after_spreading)
-_compat.around_reading(_implementation.around_reading)
+_hook_loading()
 
 __all__ = ["register"]

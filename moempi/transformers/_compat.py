@@ -1,6 +1,6 @@
 """All that moempi uses of transformers beyond its ``EPImplementation`` hook. Tried with 5.27.1.
 
-The hook sees one experts module at a time, and before its weights are read. So two steps of
+The hook sees one experts module at a time, and before its weights are read. So three steps of
 ``from_pretrained`` are wrapped, in which the whole model can be had. Other models pass through them
 unchanged.
 """
@@ -47,6 +47,18 @@ def around_reading(
             return original(model, state_dict, load_config, **options)
 
     modeling_utils.convert_and_load_state_dict_in_model = wrapped
+
+
+def around_initializing(context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Draw the weights that a checkpoint lacks within ``context(model)``."""
+    original = modeling_utils.PreTrainedModel._initialize_missing_keys
+
+    @functools.wraps(original)
+    def wrapped(model: Any, *args: Any, **options: Any) -> Any:
+        with context(model):
+            return original(model, *args, **options)
+
+    modeling_utils.PreTrainedModel._initialize_missing_keys = wrapped
 
 
 def config_of(model: Any) -> Any:
@@ -101,6 +113,11 @@ def shard_like(whole: Tensor, like: DTensor) -> DTensor:
     part = DtensorShardOperation(like).shard_tensor(whole)
     sharded: DTensor = _dtensor_from_local_like(part.clone(), like)
     return sharded
+
+
+def to_be_drawn(model: Any) -> list[Tensor]:
+    """The parameters that were not read, and are not about to be tied to one that was."""
+    return [it for it in model.parameters() if not getattr(it, "_is_hf_initialized", False)]
 
 
 def mark_loaded(parameter: nn.Parameter) -> nn.Parameter:

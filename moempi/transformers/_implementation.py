@@ -17,11 +17,13 @@ from moempi.parallel._layer import ExpertParallel
 from moempi.torch._calls import combine, dispatch
 from moempi.torch._distributed import ranks_of
 from moempi.torch._ranks import eager, errors_shared
-from moempi.transformers._compat import config_of, has_spread_experts
+from moempi.transformers import _compat
 from moempi.transformers._experts import LocalExperts
-from moempi.transformers._loading import converted_whole
+from moempi.transformers._loading import converted_whole, drawn_apart
 from moempi.transformers._lockstep import Lockstep
 from moempi.transformers._tensor_parallel import gather_rows, split_rows
+
+_Context = AbstractContextManager[None]
 
 
 class Options(NamedTuple):
@@ -79,23 +81,30 @@ def _merge_repeats(topk_idx: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tens
     return topk_idx.masked_fill(same.tril(-1).any(2), -1), weights
 
 
-def _options_of(model: Any) -> Options | None:
-    """None, unless it has been spread with moempi as its ``ep_implementation``."""
-    config = config_of(model)
+def _chosen(model: Any) -> type[MoempiEP] | None:
+    """Its ``ep_implementation``, if it has been spread and that is one of moempi's."""
+    config = _compat.config_of(model)
     chosen = config and EPImplementationInterface().get(config.ep_implementation)
-    return chosen.options if isinstance(chosen, type) and issubclass(chosen, MoempiEP) else None
+    return chosen if isinstance(chosen, type) and issubclass(chosen, MoempiEP) else None
 
 
-def after_spreading(model: Any) -> None:
-    options = _options_of(model)
-    if options is not None and any(map(has_spread_experts, model.modules())):
-        Lockstep(model, options.transport)  # The model's hooks keep it.
+def hook_loading() -> None:
+    """Take part in ``from_pretrained``, for the models that name moempi."""
 
+    def spread(model: Any) -> None:
+        if (chosen := _chosen(model)) and _compat.config_of(model).ep_size > 1:
+            Lockstep(model, chosen.options.transport)  # The model's hooks keep it.
 
-def around_reading(
-    model: Any, keys: Iterable[str], conversions: list[Any]
-) -> AbstractContextManager[None]:
-    return converted_whole(model, keys, conversions) if _options_of(model) else nullcontext()
+    def reading(model: Any, keys: Iterable[str], conversions: list[Any]) -> _Context:
+        return converted_whole(model, keys, conversions) if _chosen(model) else nullcontext()
+
+    def initializing(model: Any) -> _Context:
+        in_lockstep = _chosen(model) and _compat.config_of(model).ep_size > 1
+        return drawn_apart(model) if in_lockstep else nullcontext()
+
+    _compat.after_spreading(spread)
+    _compat.around_reading(reading)
+    _compat.around_initializing(initializing)
 
 
 def register(

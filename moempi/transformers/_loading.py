@@ -1,9 +1,4 @@
-"""Read the weights that a checkpoint's format and the model's sharding cut along the same axis.
-
-transformers shards each of a checkpoint's tensors as it reads it, and then converts the shards. But
-joining the first halves of q, k and v does not give the first half of the three joined. Such a
-weight has the right shape and the wrong values. Here it is converted whole, and then sharded.
-"""
+"""Give sharded weights the right values where ``from_pretrained`` by itself would not."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -18,7 +13,11 @@ from moempi.transformers import _compat
 
 @contextlib.contextmanager
 def converted_whole(model: Any, keys: Iterable[str], conversions: list[Any]) -> Iterator[None]:
-    """For a block that reads the weights, such parameters are not sharded."""
+    """Convert whole, and then shard, the weights that both steps cut along the same axis.
+
+    transformers shards each of a checkpoint's tensors as it reads it, and then converts the shards.
+    But joining the first halves of q, k and v does not give the first half of the three joined.
+    """
     sharded: dict[tuple[nn.Module, str], DTensor] = {}
     for name, steps in dict(_compat.converted(model, keys, conversions)).items():
         path, _, leaf = name.rpartition(".")
@@ -39,6 +38,21 @@ def converted_whole(model: Any, keys: Iterable[str], conversions: list[Any]) -> 
         else:
             part = nn.Parameter(_compat.shard_like(whole, weight), weight.requires_grad)
             setattr(module, leaf, _compat.mark_loaded(part))
+
+
+@contextlib.contextmanager
+def drawn_apart(model: Any) -> Iterator[None]:
+    """On the host, ranks with equal seeds would draw equal shards, and so equal experts.
+
+    On a GPU torch sees to that. Replicas are made equal at the model's first call.
+    """
+    if not any(isinstance(it, DTensor) and it.is_cpu for it in _compat.to_be_drawn(model)):
+        yield
+        return
+    seed = int(torch.randint(2**31, (), device="cpu")) + torch.distributed.get_rank()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _cut(weight: DTensor) -> set[int]:

@@ -70,6 +70,7 @@ class Lockstep:
             "original's experts; call from_pretrained again"
         )
 
+    @torch.no_grad()
     def _generate(self, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """A rank that has finished goes on serving the others, with a token that it discards.
 
@@ -80,15 +81,15 @@ class Lockstep:
             options["synced_gpus"] = False
         if self._generating:  # It is its own assistant.
             return generate(*args, **options)
-        self._meet("generate")  # An assistant draws its tokens before the model's first call.
+        # An assistant draws its tokens before the model's first call.
+        self._meet("generate")
         self._generating = True
         try:
             out = generate(*args, **options)
             token = torch.zeros(1, 1, dtype=torch.int64, device=self._device)
             self._idle = True
-            with torch.no_grad():
-                while self._meet(_FORWARD):
-                    self._model(token, use_cache=False)
+            while self._meet(_FORWARD):
+                self._model(token, use_cache=False)
             return out
         finally:
             self._generating = self._idle = False

@@ -14,14 +14,15 @@ from moempi.comm._group import Group
 from moempi.comm.collectives._allgather import all_gather
 from moempi.transformers._compat import follows_a_plan
 
-_SHARED = "_moempi_shared_shape"
+_SHARED = "_moempi_shared"
 
 
 class NewWeights:
     """The parameters that have been made or resized since the last ``share``.
 
     Those that no checkpoint gave, such as a new head or new tokens' embeddings, were drawn by each
-    rank for itself. As under DDP, the first rank's count.
+    rank for itself. As under DDP, the first rank's count. Without gradients, those that have been
+    written to are new as well. With them, that would be all of them after each optimizer step.
     """
 
     def __init__(self, model: nn.Module, tp_mesh: DeviceMesh) -> None:
@@ -42,7 +43,7 @@ class NewWeights:
                 groups.append(self._tp_mesh.get_group())
             for group in groups:
                 _broadcast(local, group, self._tp_mesh.device_type)
-            parameter.__dict__[_SHARED] = parameter.shape
+            parameter.__dict__[_SHARED] = parameter.shape, _writes(parameter)
 
 
 def _new_parameters(
@@ -52,11 +53,20 @@ def _new_parameters(
     planned = planned or follows_a_plan(module)
     # This runs at each call of the model, and `named_parameters` is several times as slow.
     for name, parameter in module._parameters.items():
-        if parameter is not None and parameter.__dict__.get(_SHARED) != parameter.shape:
+        if parameter is not None and _is_new(parameter):
             yield path + name, parameter, planned
     for name, child in module._modules.items():
         if child is not None:
             yield from _new_parameters(child, f"{path}{name}.", planned)
+
+
+def _is_new(parameter: Tensor) -> bool:
+    shape, writes = parameter.__dict__.get(_SHARED, (None, 0))
+    return shape != parameter.shape or not (torch.is_grad_enabled() or writes == _writes(parameter))
+
+
+def _writes(parameter: Tensor) -> int:
+    return 0 if parameter.is_inference() else parameter._version
 
 
 def _broadcast(tensor: Tensor, group: dist.ProcessGroup, device: str) -> None:

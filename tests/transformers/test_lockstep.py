@@ -148,6 +148,39 @@ def test_embeddings_that_are_added_later_are_the_first_ranks(saved):
 
 
 @needs(2)
+@torch.no_grad()
+def test_a_weight_that_is_written_to_later_is_the_first_ranks_or_raises(saved):
+    model, alone = saved.spread(SIZE, tp_plan={}), saved.alone()
+    ids = tokens(0).to(model.device)
+    model(ids)
+    alone.model.norm.weight.fill_(2)
+    model.model.norm.weight.fill_(2 + RANK)
+    assert_close(model(ids).logits.cpu(), alone(tokens(0)).logits, 1e-4)
+    if RANK == 1:
+        model.model.norm.weight.zero_()
+    with pytest.raises(ValueError, match="rank 1 and rank 0 differ in the model's parameters"):
+        model(ids)
+
+
+@needs(2)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_later_steps_broadcast_no_weights(saved, monkeypatch, mode):
+    tp_size = SIZE if mode is torch.inference_mode else 2  # FSDP cannot run in that mode.
+    model = saved.spread(tp_size, tp_plan={})
+    optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+    for number in range(4):
+        if number == 2:  # FSDP has by now made the parameters that it gathers into.
+            monkeypatch.setattr(
+                torch.distributed, "broadcast", lambda *_, **__: pytest.fail("sent")
+            )
+        with mode():
+            logits = model(tokens(RANK // tp_size).to(model.device)).logits
+        if logits.requires_grad:
+            logits.sum().backward()
+            optimizer.step()
+
+
+@needs(2)
 def test_a_parameter_that_one_rank_adds_raises(saved):
     model = saved.spread(SIZE, tp_plan={})
     if RANK == 1:

@@ -5,6 +5,7 @@ import safetensors
 import torch
 import transformers
 
+import moempi.torch
 import moempi.transformers
 from moempi.transformers import _experts, _implementation
 from tests.backends import missing
@@ -72,6 +73,20 @@ def test_other_experts_implementations(saved):
 @pytest.mark.parametrize("ep_size", sorted({2, SIZE}))
 def test_tensor_parallelism(saved, ep_size):
     assert_same_step(saved.spread(2, ep_size), saved.alone(), tp_size=2)
+
+
+@needs(2)
+@pytest.mark.parametrize(("tp_size", "ep_size"), sorted({(1, 2), (1, SIZE), (SIZE, SIZE)}))
+def test_averaging_changes_nothing_and_clipping_is_one_process(saved, tp_size, ep_size):
+    model, alone = saved.spread(tp_size, ep_size, tp_plan={}), saved.alone()
+    models.step(model, [RANK // tp_size])
+    models.step(alone, range(SIZE // tp_size))
+    moempi.torch.average_gradients(model)
+    wanted = torch.nn.utils.clip_grad_norm_(alone.parameters(), 0.1).item()
+    assert wanted > 0.1
+    assert float(moempi.torch.clip_grad_norm_(model, 0.1)) == pytest.approx(wanted, 1e-4)
+    for name, parameter in model.named_parameters():
+        assert_close(models.whole(parameter.grad), alone.get_parameter(name).grad, 1e-4, name)
 
 
 @needs(2)
@@ -169,11 +184,23 @@ def test_generate_with_unequal_lengths(saved):
 
 @needs(1)
 @pytest.mark.parametrize("family", ["kimi_linear"])
-def test_a_weight_that_the_checkpoint_has_in_pieces(saved):
+@pytest.mark.parametrize("ep_size", sorted({1, SIZE}))
+def test_a_weight_that_the_checkpoint_has_in_pieces(saved, ep_size):
     """``test_families.py`` has the others whose convolutions are stored as q, k and v."""
     with safetensors.safe_open(saved.folder / "model.safetensors", "pt") as checkpoint:
         assert any("q_conv1d" in name for name in checkpoint.keys())  # noqa: SIM118
-    assert_same_step(saved.spread(), saved.alone())
+    assert_same_step(saved.spread(ep_size=ep_size), saved.alone())
+
+
+@needs(1)
+def test_experts_that_the_checkpoint_lacks_differ_under_equal_seeds(folder):
+    model = build(small_config("mixtral"))
+    kept = {name: it for name, it in model.state_dict().items() if "0.mlp.experts" not in name}
+    saved = Saved(folder, model, state_dict=kept)
+    torch.manual_seed(0)
+    weights = models.whole(saved.spread().model.layers[0].mlp.experts.down_proj)
+    assert len(weights.unique(dim=0)) == models.EXPERTS
+    assert len(set(WORLD.allgather(torch.rand(()).item()))) == 1
 
 
 @needs(1)
