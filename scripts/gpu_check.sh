@@ -43,19 +43,17 @@ set_up() {
         "$PYTHON" -m pip install --quiet --no-index --no-deps --ignore-installed --no-compile \
             --no-warn-script-location --prefix "$scratch/wheels" -- "$wheels"/*.whl || return
         packages=$(find "$scratch/wheels" -maxdepth 4 -name '*-packages' -print -quit)
-        PYTHONPATH=$packages:$PYTHONPATH
-        use_prefix "${packages%/lib*/python*}"
+        PYTHONPATH=$packages:$PYTHONPATH && use_prefix "${packages%/lib*/python*}"
     fi
     "$PYTHON" -c 'import pytest, pytest_timeout, psutil'
 }
 set_up </dev/null 2>>"$summary" || exit 1
 
-steps=$root/scripts/gpu_check
-"$PYTHON" -m pytest "$steps" --rootdir="$steps" -c /dev/null --disable-plugin-autoload \
+"$PYTHON" -m pytest "$root/scripts/gpu_check" -c /dev/null --rootdir="$root" --disable-plugin-autoload \
     -p pytest_timeout -p no:cacheprovider --timeout=$((seconds > 450 ? seconds / 5 : 90)) \
     --junitxml="$GPU_CHECK_RESULTS/steps.xml" -v --no-header --tb=no -rN "${arguments[@]}" </dev/null &
 while kill -0 $! 2>/dev/null; do
-    if ((SECONDS < seconds)); then save; else kill $! 2>/dev/null; fi
-    sleep 1
+    ((SECONDS < seconds)) || kill $! 2>/dev/null
+    save; sleep 1
 done
 wait $!

@@ -39,8 +39,8 @@ CASES
 esac
 """
 STAND_INS = {"mpiexec": 'shift 2; exec "$@"', "compute-sanitizer": 'shift 3; exec "$@"'}
-# Like a rank that is stuck in the driver, in a session of its own.
-HANG = "trap '' INT TERM; echo stuck; setsid sleep 600 & echo $$ $! >>PIDS; exec sleep 600"
+# It leaves a process in a session of its own, as a launcher does.
+HANG = "setsid sleep 600 & echo $$ $! >>PIDS; sleep 1; echo stuck; exec sleep 600"
 
 
 def wait_until(condition):
@@ -114,7 +114,7 @@ def test_a_failure_is_named_and_the_next_step_runs(check):
     failure = '<testcase name=\\"b\\"><failure message=\\"wrong bits\\"/></testcase>'
     cases = [
         """*"--device cpu"*) echo '{"checksum": "4b"}'""",
-        "*bench*) echo Traceback; echo 'MemoryError: full' >&2; exit 1",
+        "*bench*) echo Traceback; echo 'MemoryError: full' >&2; echo -----; exit 1",
         f'*"or module"*) cases="{skip}"; report "$@"',
         f'*replay*) cases="$cases{skip * 2}{failure}"; report "$@"; exit 1',
         "*sweep*) kill -SEGV $$",
@@ -154,7 +154,8 @@ def test_a_missing_program_is_a_failure_that_names_it(check):
 
 
 def test_a_step_that_overruns_loses_its_ranks_and_the_next_step_runs(check):
-    options = {"cases": [f'*"moempi run"*) {HANG}'], "mpiexec": f'exec {mpiexec()} "$@"'}
+    deaf = f"trap '' INT TERM; {HANG}"  # Like a rank that is stuck in the driver.
+    options = {"cases": [f'*"moempi run"*) {deaf}'], "mpiexec": f'exec {mpiexec()} "$@"'}
     status, summary = check("--timeout=4", "-k", "main or peers", **options)
     assert (status, summary["peers"]) == (1, "passed")
     assert summary["main"].startswith("FAILED Timeout")
@@ -177,6 +178,7 @@ def test_a_signal_leaves_the_results_and_no_process(check, send, number):
     with subprocess.Popen(command, env=environment(check.env), process_group=0) as script:
         try:
             wait_until(lambda: check.pids.read_text() and "stuck" in check.file("speed.log"))
+            wait_until(lambda: "stopped" in (check.out / "summary.txt").read_text())
         finally:
             send(script.pid, number)
     assert script.returncode == (-number if number == signal.SIGKILL else 2)

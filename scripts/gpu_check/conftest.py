@@ -1,6 +1,7 @@
 """Run the steps' commands, and keep the summary. This process never touches the GPU or MPI."""
 
 import os
+import re
 import shlex
 import signal
 import time
@@ -34,22 +35,26 @@ class Step:
             print(f"$ {command}", file=log, flush=True)
             start = log.tell()
             job = psutil.Popen(["env", *shlex.split(command)], cwd=ROOT, stdout=log, stderr=log)
+            ranks: set[psutil.Process] = set()  # They can outlive their launcher and its group.
             try:
                 while job.poll() is None and os.getppid() == SCRIPT:
-                    time.sleep(0.05)
+                    ranks.update(job.children(recursive=True))
+                    time.sleep(0.2)
             finally:
                 if job.poll() is None:
-                    family = [job, *job.children(recursive=True)]  # Ranks leave the process group.
-                    job.send_signal(signal.SIGINT)  # On this one pytest writes its report.
-                    for member in psutil.wait_procs(family, timeout=5)[1]:
+                    job.send_signal(signal.SIGINT)  # pytest reports, once its workers have gone.
+                for processes in ranks, {job}:
+                    psutil.wait_procs([job], timeout=5)
+                    for process in processes:
                         with suppress(psutil.NoSuchProcess):
-                            member.kill()
+                            process.kill()
             log.seek(start)
             output = log.read()
         if os.getppid() != SCRIPT:
             pytest.exit("gpu_check.sh was killed")
         if job.returncode:
-            pytest.fail(output.strip("=\n ").split("\n")[-1] or f"exit status {job.returncode}")
+            said = re.findall(r".*[Ee]rror: .*", output) or output.strip("=\n ").split("\n")
+            pytest.fail(said[-1] or f"exit status {job.returncode}")
         return output
 
 
