@@ -1,11 +1,13 @@
-"""Time a MoE's training step: grouped experts against separate ones, and chunks against one piece.
+"""Time a MoE's training step: forms of its experts, chunks against one piece, and its guards.
 
 docs/performance.md says what each row is.
 """
 
 import argparse
+import contextlib
 import sys
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,7 @@ from moempi.cli.bench._workload import (
     workloads,
 )
 from moempi.torch import GroupedSwiGLU, MoE, average_gradients
+from moempi.torch._monitor import AUDIT_PERIOD
 
 COLUMNS: Columns = {
     "row": ("row", str),
@@ -126,10 +129,41 @@ def _chunks(steps: Steps) -> dict[str, Task]:
     return tasks | {"chunks=1, experts that do nothing": steps.step(steps.layer(experts=Copies()))}
 
 
+_WITHOUT_GUARDS = {
+    "_monitor.Monitor._measure": lambda *_: None,
+    "_monitor.open_account": lambda *_: True,
+    "_gradients.open_account": lambda *_: None,
+    "_gradients.Census": mock.Mock(
+        return_value=mock.Mock(numbers=lambda _: [], holders=lambda *_: {})
+    ),
+    "_optimizers._check_step": lambda *_: None,
+    "_combine.wrapper_of": lambda *_: None,
+    "_combine.enter_experts": lambda *_: None,
+}
+
+
+def _guards(steps: Steps) -> dict[str, Task]:
+    """As many steps as have one audit, with the guards' functions and with empty ones."""
+
+    def repeat(patches: dict[str, Any]) -> Task:
+        def run() -> None:
+            with contextlib.ExitStack() as stack:
+                for name, function in patches.items():
+                    stack.enter_context(mock.patch(f"moempi.torch.{name}", function))
+                for _ in range(AUDIT_PERIOD):
+                    step()
+
+        step = steps.step(steps.layer(), optimized=True)
+        return run
+
+    return {"no guards": repeat(_WITHOUT_GUARDS), "guards": repeat({})}
+
+
 ROWS = {
     "grouped": lambda steps: _grouped(steps, False),
     "grouped_adamw": lambda steps: _grouped(steps, True),
     "chunks": _chunks,
+    "guards": _guards,
 }
 
 

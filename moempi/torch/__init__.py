@@ -14,6 +14,7 @@ from moempi.torch._grouped import GroupedSwiGLU
 from moempi.torch._join import join
 from moempi.torch._module import MoE
 from moempi.torch._parameters import expert_parameters
+from moempi.torch._state_dict import full_state_dict
 
 __all__ = [
     "Gated",
@@ -24,6 +25,7 @@ __all__ = [
     "combine",
     "dispatch",
     "expert_parameters",
+    "full_state_dict",
     "group_of",
     "init_process_group",
     "join",

@@ -11,6 +11,7 @@ from moempi.parallel import Batch, ExpertParallel
 from moempi.torch._combine import eager_combine
 from moempi.torch._dispatch import Request, eager_dispatch
 from moempi.torch._library import TracedBatch, traceable, traced_combine, traced_dispatch
+from moempi.torch._own_layers import find_experts
 
 
 def dispatch(
@@ -37,7 +38,7 @@ def dispatch(
     """
     request = Request(ep, x, topk_idx, topk_weights, fp8, options)
     if torch.compiler.is_compiling() and traceable(request):
-        return traced_dispatch(request, with_load=False)[0]
+        return traced_dispatch(request, None)[0]
     batch: Batch = eager_dispatch(request)
     return batch
 
@@ -74,6 +75,7 @@ def combine(ep: ExpertParallel, y: Tensor, batch: Batch, *, weighted: bool = Tru
     if torch.compiler.is_compiling() and isinstance(batch, TracedBatch) and batch.takes(y):
         return traced_combine(ep, y, batch, weighted)
     out: Tensor = eager_combine(ep, y, batch, weighted)
+    find_experts(ep, y)
     return out
 
 
@@ -82,4 +84,5 @@ def start_combine(
 ) -> Work[Tensor]:
     """Start a ``combine``, and return at once. The grad mode at the start counts."""
     work: Work[Tensor] = eager_combine(ep, y, batch, weighted, True)
+    find_experts(ep, y)
     return work

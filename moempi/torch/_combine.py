@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moempi.parallel import Batch, ExpertParallel, Handle, interface_of
+from moempi.torch._backward import enter_experts, wrapper_of
 from moempi.torch._dispatch import LinkedBatch
 from moempi.torch._nodes import (
     Chain,
@@ -30,6 +31,7 @@ def eager_combine(
     link = batch._link if tracking and isinstance(batch, LinkedBatch) else None
     link = link if needs_gradients(link) else None
     mine = [link is not None or (tracking and needs_gradients(y))]
+    wrappers: list[Any] = []
 
     def prepare() -> Flagged:
         check_tensor("y", y)
@@ -38,13 +40,16 @@ def eager_combine(
         if not isinstance(batch, Batch):
             raise TypeError(f"batch is of type {type(batch).__name__}; pass dispatch's result")
         task = interface_of(ep).combine(y, batch.handle, weighted, copy=started is True)
-        return Flagged(task, mine, None)
+        wrappers.append(wrapper_of(ep))
+        return Flagged(task, mine)
 
     pending, token = Pending(state, "combine", prepare, started), None
     if tracking and isinstance(y, Tensor) and isinstance(batch, Batch):
         handle, keeps_y = batch.handle, bool(isinstance(weighted, int | np.generic) and weighted)
+        linked, chain = link is not None, pending.chain
 
         def reverse(gradients: Gradients, saved: Sequence[Tensor]) -> Flagged:
+            enter_experts(ep, handle if linked else None, chain, wrappers[0])
             return backward_task(ep, handle, gradients[0], saved[0] if keeps_y else None)
 
         pending.reverse = reverse
@@ -67,7 +72,7 @@ def eager_combine(
 def backward_task(
     ep: ExpertParallel, handle: Handle, grad_out: Tensor | None, y: Tensor | None
 ) -> Flagged:
-    return Flagged(interface_of(ep).combine_backward(grad_out, y, handle), [], None)
+    return Flagged(interface_of(ep).combine_backward(grad_out, y, handle), [])
 
 
 class _Combine(torch.autograd.Function):

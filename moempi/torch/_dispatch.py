@@ -9,9 +9,10 @@ from torch import Tensor
 from moempi.comm.control._signature import Signature
 from moempi.devices._arguments import as_flag
 from moempi.devices._buffer import Array
-from moempi.devices._dtypes import HostArray
 from moempi.ops._fp8 import dequantize_fp8, quantize_fp8
 from moempi.parallel import Batch, ExpertParallel, Handle, interface_of
+from moempi.torch._backward import leave_experts
+from moempi.torch._monitor import Visit
 from moempi.torch._nodes import Chain, Flagged, HandOver, Pending, anchor, needs_gradients
 from moempi.torch._ranks import (
     check_tensor,
@@ -43,8 +44,8 @@ class Request(NamedTuple):
     weights: Array
     fp8: bool
     options: dict[str, Any]
-    load: HostArray | None = None
-    """As for ``Dispatch``."""
+    visit: Visit | None = None
+    """A ``MoE``'s."""
 
     def task(self, tracking: bool, wanted: list[bool], copy: bool = False) -> Flagged:
         """``wanted`` says whether the tokens and the weights need gradients on this rank."""
@@ -63,11 +64,14 @@ class Request(NamedTuple):
                 raise ValueError("scale was given, but fp8=True makes its own; pass one of the two")
             x, scale = quantize_fp8(x)
             options = options | {"scale": scale}
-        own: dict[str, Any] = {"copy": copy, "counted": not recomputing(), "totals": self.load}
-        task = interface_of(self.ep).dispatch(x, self.ids, self.weights, **own, **options)
-        if self.load is not None:
-            values["caller"] = "a MoE"
-        return Flagged(task, wanted, Signature(values) if values else None)
+        visit, layer = self.visit, interface_of(self.ep)
+        own: dict[str, Any] = {"copy": copy, "counted": not recomputing()}
+        own["totals"] = None if visit is None else visit.totals
+        task = layer.dispatch(x, self.ids, self.weights, **own, **options)
+        if visit is None:
+            return Flagged(task, wanted, Signature(values) if values else None)
+        values |= {"module": visit.monitor.name, "number_of_totals": len(visit.totals)}
+        return Flagged(task, wanted, Signature(values), visit.succeed)
 
 
 @dataclass(eq=False)
@@ -81,6 +85,8 @@ class Arrived:
     device: torch.device
     wanted: bool
     """Whether any rank's tokens need gradients."""
+    ddp: Any = None
+    """For a compiled combine, its ``wrapper_of``."""
 
     @classmethod
     def of(cls, ep: ExpertParallel, batch: Batch, wanted: bool) -> "Arrived":
@@ -88,12 +94,13 @@ class Arrived:
 
     def task(self, grad_rows: Tensor | None, grad_weights: Tensor | None) -> Flagged:
         """Sums the rows' gradients. Its flags say if any rank used the rows, and their weights."""
+        leave_experts(self.handle)
         used = [grad_rows is not None, grad_weights is not None]
         if not self.wanted:
             grad_rows = self._zeros(0)
         elif grad_rows is None:
             grad_rows = self._zeros(*self.shape[1:], dtype=self.dtype)
-        return Flagged(interface_of(self.ep).dispatch_backward(grad_rows, self.handle), used, None)
+        return Flagged(interface_of(self.ep).dispatch_backward(grad_rows, self.handle), used)
 
     def weights_backward(self, grad_weights: Tensor | None) -> Any:
         """A call of its own, since most experts leave the weights to ``combine``."""
@@ -123,6 +130,8 @@ def eager_dispatch(request: Request, started: bool | Chain = False) -> Any:
 
     def finish(result: tuple[Batch, list[bool]]) -> Batch:
         batch, wanted = result
+        if request.visit is not None:
+            request.visit.audit()
         if fp8:
             batch.x, batch.scale = dequantize_fp8(batch.x, batch.scale, dtype), None
         if token is None or link is None or not any(wanted):

@@ -1,12 +1,15 @@
 """The modules inside a ``MoE``: how they are held, checked and run."""
 
 import itertools
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moempi.parallel import Batch, experts_of
+from moempi.parallel import Batch, ExpertParallel, experts_of
+from moempi.torch._holders import apply_apart, holdings
 
 
 class SeparateExperts(nn.ModuleDict):
@@ -27,6 +30,16 @@ class SeparateExperts(nn.ModuleDict):
                 piece = pieces[2 * index]
                 pieces[2 * index] = like_rows(f"expert {expert}", self[str(expert)](piece), piece)
         return torch.cat(pieces)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        if self not in holdings:
+            return super().apply(fn)
+        apply_apart(self, fn)
+        return self
+
+    def replace(self, experts: dict[str, nn.Module], ep: ExpertParallel) -> None:
+        self.clear()
+        self.update(experts)
 
 
 def check_module(what: str, module: object) -> None:

@@ -9,20 +9,42 @@ from torch import Tensor, nn
 
 SAMPLE = 128
 """How many of a tensor's values make its fingerprint."""
+TOLERANCE = 256
 LAG = 2
 """How many calls late a GPU's numbers are read. By then it has long been done with them."""
 
 _PRIME = 2654435761
+_TRUSTED_BITS = {8: 32, 4: 16}
+"""By a value's bytes, the bits of a tensor's size that rounding is not expected to reach."""
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 for each tensor, from a fixed sample of its values. It is on a GPU if any is."""
+    values = samples(tensors)
+    return (values.view(torch.int32) * _factors(values.device)).sum(1)
+
+
+def measure(tensors: Sequence[Tensor]) -> Tensor:
+    """Likewise, but tensors that differ only by rounding get numbers within ``TOLERANCE``.
+
+    Replicas need that: an optimizer's last bits depend on the processor and its threads.
+    """
+    values = samples(tensors)
+    norms = torch.linalg.vector_norm(values, dim=1).clamp_(1e-150, 1e150)
+    signs = _factors(values.device)[:SAMPLE].sign()
+    sizes = ((values * signs).sum(1) / norms + norms.log()).nan_to_num_(0, 0, 0)
+    units = [TOLERANCE << _TRUSTED_BITS.get(it.dtype.to_real().itemsize, 9) for it in tensors]
+    scales = torch.tensor(units, dtype=torch.int64, device="cpu")
+    return torch.mul(sizes, scales.to(sizes.device, non_blocking=True)).long()
+
+
+@torch.no_grad()
+def samples(tensors: Sequence[Tensor]) -> Tensor:
+    """``[n, SAMPLE]`` finite float64 values from fixed places, on a GPU if any tensor is."""
     place = next((it.device for it in tensors if it.is_cuda), torch.device("cpu"))
     if not tensors:
-        return torch.empty(0, dtype=torch.int64, device=place)
-    with torch.no_grad():
-        values = torch.stack([_sample(it, place) for it in tensors]).nan_to_num_()
-    return (values.view(torch.int32) * _factors(place)).sum(1)
+        return torch.empty((0, SAMPLE), dtype=torch.float64, device=place)
+    return torch.stack([_sample(it, place) for it in tensors]).nan_to_num_()
 
 
 def _sample(tensor: Tensor, place: torch.device) -> Tensor:

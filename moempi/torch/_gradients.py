@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from moempi.comm._group import GroupLike, state_of
 from moempi.devices._dtypes import INT64
 from moempi.devices._lookup import device_of
+from moempi.torch._census import Census
+from moempi.torch._holders import holdings
+from moempi.torch._ledger import UNAVERAGED, account_of, first_owed, is_mean, open_account
 from moempi.torch._parameters import Parameters
 from moempi.torch._ranks import eager, is_sharded
-from moempi.torch._rebalance import check_no_gradient_was_lost
 from moempi.torch._reduce import Reducer
 from moempi.torch._start import describe_tensors
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
+    from moempi.comm._state import GroupState
 
 
 @eager
@@ -29,10 +32,11 @@ if TYPE_CHECKING:
 def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
     """Give every parameter the gradient of the mean of all ranks' losses.
 
-    All ranks call it, once between the last backward pass and the optimizer's step. Sums go in rank
-    order, in float32 or float64, so every rank and every run gets the same bits. A gradient that is
-    None counts as zero, and stays None only if it is None on all ranks. If any gradient is not
-    finite, every rank gets one that is not.
+    All ranks call it, between the last backward pass and the optimizer's step; after earlier passes
+    it does no harm. Sums go in rank order, in float32 or float64, so every rank and every run gets
+    the same bits. A gradient that is None counts as zero, and stays None only if it is None on all
+    ranks. If any gradient is not finite, every rank gets one that is not. If parameters that should
+    be equal on some ranks are not, it raises.
 
     Args:
         model: Its parameters are replicated, except for its ``expert_parameters``. What DDP or
@@ -41,46 +45,84 @@ def average_gradients(model: nn.Module, group: GroupLike = None) -> None:
             a ``Group``, an mpi4py communicator, or None for all ranks.
     """
     state = state_of(group)
-    everyone = tuple(range(state.size))
+    state.run("average_gradients", lambda call: _average(call, Parameters(model, state), True))
 
-    def run(call: Collective) -> None:
-        held = Parameters(model, state)
-        check_no_gradient_was_lost([it.experts for it in held.modules])
-        dense = {name: it for name, it in held.replicated.items() if it not in held.averaged}
-        moving = dense | held.experts if held.has_copies else dense
-        missing = any(it.grad is None for it in moving.values())
-        # All ranks' buckets must be of one size, though their experts may not be.
-        nbytes = 2**62 if held.has_copies else sum(2 * it.nbytes for it in dense.values())
-        signature = {"number_of_parameters_left_to_DDP": len(held.replicated) - len(dense)}
-        reducer, holders, anywhere = _agree(call, held, nbytes, signature, missing)
-        for module in held.modules:
-            module._averaged = module._has_trained = True
-        if state.size == 1:
-            _spread_overflow(reducer, held)
-            return
 
-        holders = holders | dict.fromkeys(dense, everyone)
-        used = np.array(
-            [name in moving and moving[name].grad is not None for name in holders], INT64
-        )
-        users = call.channel.allreduce(used) if anywhere else [1] * len(holders)
-        sums: dict[tuple[bool, tuple[int, ...], str], list[Tensor]] = {}
-        for (name, ranks), count in zip(holders.items(), users, strict=True):
-            if count and state.rank in ranks:
-                parameter, dtype = moving[name], _gradient_dtype(moving[name])
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
-                sums.setdefault((name in dense, ranks, str(dtype)), []).append(parameter.grad)
-        # In one order on all ranks, so that none waits for a rank that waits for it.
-        for (_, ranks, name), grads in sorted(sums.items(), key=lambda item: item[0]):
-            reducer.sum(grads, ranks, getattr(torch, name.removeprefix("torch.")), state.size)
-        for grads in _by_kind(
-            _local(it for name, it in held.experts.items() if name not in holders)
-        ):
+@torch.no_grad()
+def average_beside(ddp: nn.Module, layers: GroupState, group: GroupLike) -> None:
+    """Average the experts of a model whose other gradients DDP, over ``group``, is averaging."""
+    state = state_of(group)
+    if layers.members_in(state) is not None:
+        state.run("average_gradients", lambda call: _average(call, Parameters(ddp, state), False))
+
+
+def _average(call: Collective, held: Parameters, with_dense: bool) -> None:
+    state = held.state
+    _check_no_gradient_was_lost(held)
+    replicated = {k: it for k, it in held.replicated.items() if with_dense or it in held.averaged}
+    dense = {name: it for name, it in replicated.items() if it not in held.averaged}
+    sums = {name: it for name, it in held.experts.items() if not is_mean(it, state.size)}
+    wanted = {name for name, it in (dense | sums).items() if it.grad is not None}
+    irregular = not wanted.issuperset([*dense, *held.copied])
+    # All ranks' buckets must be of one size, though their experts may not be.
+    nbytes = 2**62 if held.has_copies else sum(2 * it.nbytes for it in dense.values())
+    signature = {"number_of_parameters_left_to_DDP": len(replicated) - len(dense)}
+    census = Census(held, replicated)
+    reducer, holders, anywhere = _agree(call, held, census, nbytes, signature, irregular)
+
+    holders = holders | dict.fromkeys(dense, tuple(range(state.size)))
+    used = np.array([name in wanted for name in holders], INT64)
+    users = call.channel.allreduce(used) if anywhere else [1] * len(holders)
+    summed = [name for name, count in zip(holders, users, strict=True) if count]
+    for name in {*sums, *summed} & held.experts.keys():
+        if (account := account_of(held.experts[name])) is not None:
+            account()
+    if state.size > 1:
+        _sum(reducer, state, dense, held.experts, {name: holders[name] for name in summed})
+        for grads in _by_kind(_local(it for name, it in sums.items() if name not in holders)):
             torch._foreach_div_(grads, state.size)
-        _spread_overflow(reducer, held)
+    _spread_overflow(reducer, held, with_dense)
+    census.watch_a_gradient()
 
-    state.run("average_gradients", run)
+    for name, parameter in held.experts.items():
+        ranks, copies = held.spread_of(name)
+        if (account := open_account(parameter, ranks)) is not None:
+            account.settle(state.size, ranks.size / copies)
+    for account in filter(None, map(account_of, replicated.values())):
+        account.settle(state.size, 1)
+
+
+def _sum(
+    reducer: Reducer,
+    state: GroupState,
+    dense: dict[str, nn.Parameter],
+    experts: dict[str, nn.Parameter],
+    holders: dict[str, tuple[int, ...]],
+) -> None:
+    """Sum each named gradient over its holders, and divide it by the number of ranks."""
+    sums: dict[tuple[bool, tuple[int, ...], str], list[Tensor]] = {}
+    for name, ranks in holders.items():
+        if state.rank in ranks:
+            parameter = dense[name] if name in dense else experts[name]
+            dtype = _gradient_dtype(parameter)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+            sums.setdefault((name in dense, ranks, str(dtype)), []).append(parameter.grad)
+    # In one order on all ranks, so that none waits for a rank that waits for it.
+    for (_, ranks, name), grads in sorted(sums.items(), key=lambda item: item[0]):
+        reducer.sum(grads, ranks, getattr(torch, name.removeprefix("torch.")), state.size)
+
+
+def _check_no_gradient_was_lost(held: Parameters) -> None:
+    orphaned = [it for layer in held.layers if (it := holdings[layer.experts]).orphaned]
+    for holding in orphaned:
+        holding.orphaned = False
+    if orphaned:
+        raise RuntimeError(
+            "rebalance came between a forward pass and its backward pass, so the experts that "
+            "moved lack their gradients; call zero_grad and repeat the step, and rebalance between "
+            "steps"
+        )
 
 
 @eager
@@ -101,7 +143,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, group: GroupLike = None) 
         if not (most := float(max_norm)) >= 0:
             raise ValueError(f"max_norm is {max_norm}; pass a number from 0 up")
         held = Parameters(model, state)
-        reducer, holders, _ = _agree(call, held, 0, {"max_norm": most}, False)
+        if first_owed(held.experts.values()):
+            raise RuntimeError(f"{UNAVERAGED} and before clipping")
+        census = Census(held, held.replicated) if held.has_copies else None
+        reducer, holders, _ = _agree(call, held, census, 0, {"max_norm": most}, False)
         counted = [
             *(held.replicated.values() if state.rank == 0 else ()),
             *filter(_is_first_copy, held.sharded.values()),
@@ -124,7 +169,12 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, group: GroupLike = None) 
 
 
 def _agree(
-    call: Collective, held: Parameters, nbytes: int, signature: dict[str, Any], flag: bool
+    call: Collective,
+    held: Parameters,
+    census: Census | None,
+    nbytes: int,
+    signature: dict[str, Any],
+    flag: bool,
 ) -> tuple[Reducer, dict[str, tuple[int, ...]], bool]:
     """The call's only round. It also says whether any rank has set ``flag``."""
     dense = held.replicated | held.sharded
@@ -140,20 +190,21 @@ def _agree(
         sorted({str(_gradient_dtype(it)) for it in dense.values()})
     )
     signature["number_of_copies_of_the_experts"] = "several" if held.has_copies else "one"
-    mine = np.tile(np.array([held.serial, flag], INT64), (call.channel.size, 1))
-    serials, flags = call.agree(device_of(x=reducer.memory), mine, signature, last=True).T.tolist()
-    return reducer, held.holders(call, serials), any(flags)
+    numbers = [0, 0, 0] if census is None or call.channel.size == 1 else census.numbers(place)
+    mine = np.tile(np.array([*numbers, flag], INT64), (call.channel.size, 1))
+    *theirs, flags = call.agree(device_of(x=reducer.memory), mine, signature, last=True).T.tolist()
+    return reducer, {} if census is None else census.holders(call, theirs), any(flags)
 
 
-def _spread_overflow(reducer: Reducer, held: Parameters) -> None:
+def _spread_overflow(reducer: Reducer, held: Parameters, with_dense: bool) -> None:
     """If a gradient that not all ranks have is not finite, put a NaN in every gradient.
 
     A ``GradScaler`` then skips every optimizer's step on every rank. A GPU is not waited for.
     """
-    own = _local([*held.experts.values(), *held.sharded.values()])
+    own = _local([*held.experts.values(), *(held.sharded.values() if with_dense else ())])
     finite = reducer.gather(_all_finite(own, reducer.memory)).all()
     if finite.is_cuda or not finite:
-        grads = [*own, *_local(held.replicated.values())]
+        grads = [*own, *_local(held.replicated.values() if with_dense else ())]
         _multiply([it.as_strided((), ()) for it in grads], torch.where(finite, 1.0, math.nan))
 
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from moempi.devices._arguments import as_int
 from moempi.parallel import Batch, ExpertParallel, FixedBatch, experts_of
 from moempi.torch._grouped_linear import grouped_linear, lie_stacked
+from moempi.torch._holders import apply_apart, hold, holdings, note_as_given
 from moempi.torch._library import TracedBatch
 from moempi.torch._ranks import state_of_layer
 from moempi.torch._start import draw_seed, seeded
+from moempi.torch._state_dict import IN_GROUPED, keep_own_experts
 
 _NAMES = ("gate_up_proj", "down_proj")
 
@@ -34,16 +36,23 @@ class GroupedSwiGLU(nn.Module):
     def __init__(self, ep: ExpertParallel, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
         state_of_layer(ep)
-        self.ep = ep
         self.hidden_size = width = as_int("hidden_size", hidden_size, 1)
         self.intermediate_size = inner = as_int("intermediate_size", intermediate_size, 1)
         count = len(ep.local_experts)
         stacks = torch.empty(count, 2 * inner, width), torch.empty(count, width, inner)
-        for index, expert in enumerate(ep.local_experts):
-            self.add_module(str(expert), holder_of(*(stack[index].data for stack in stacks)))
-        self.register_load_state_dict_post_hook(_restack)  # type: ignore[no-untyped-call]
+        holders = (holder_of(*(it[index].data for it in stacks)) for index in range(count))
+        self.replace(dict(zip(map(str, ep.local_experts), holders, strict=True)), ep)
+        hold(self, ep)
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_give_own_storages)  # type: ignore[no-untyped-call]
         if not stacks[0].is_meta:
             self.reset_parameters()
+
+    def replace(self, experts: dict[str, nn.Module], ep: ExpertParallel) -> None:
+        self._modules.clear()
+        self._modules.update(experts)
+        # A graph that went by their names would be compiled again for each placement.
+        self.ep, self._holders = ep, list(experts.values())
 
     def reset_parameters(self) -> None:
         seed = draw_seed()
@@ -51,6 +60,11 @@ class GroupedSwiGLU(nn.Module):
             with seeded(seed + int(expert)):
                 for weight in holder.parameters():
                     nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+        note_as_given(self)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        apply_apart(self, fn)
+        return self
 
     def forward(self, batch: Batch) -> Tensor:
         """The ``[R, H]`` results of a batch's rows, computed in their dtype, or in autocast's."""
@@ -61,13 +75,13 @@ class GroupedSwiGLU(nn.Module):
             raise ValueError(f"pass a batch of unscaled rows of width {self.hidden_size}")
         offsets: Tensor | None
         if isinstance(batch, TracedBatch):
-            offsets, fits = batch._offsets, len(batch._counts) == len(self._modules)
+            offsets, fits = batch._offsets, len(batch._counts) == len(self._holders)
         else:
             offsets = None if isinstance(batch, FixedBatch) else torch.from_numpy(batch.offsets)
             fits = experts_of(batch.handle) == self.ep.local_experts
         if not fits:
             raise ValueError("the batch has other experts' rows; pass one from this module's ep")
-        if not self._modules:
+        if not self._holders:
             return rows
         x, kind = rows, rows.device.type
         if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
@@ -81,7 +95,7 @@ class GroupedSwiGLU(nn.Module):
         return f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"
 
     def _weights(self, name: str) -> list[Tensor]:
-        return [getattr(holder, name) for holder in self._modules.values()]
+        return [getattr(holder, name) for holder in self._holders]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -91,6 +105,12 @@ class GroupedSwiGLU(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         _restack(self)
+        hold(self, self.ep)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if holdings[self].owner() is None:
+            keep_own_experts(self, self.ep, IN_GROUPED, state_dict, prefix, rest[2])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def holder_of(*weights: Tensor) -> nn.Module:
@@ -101,7 +121,24 @@ def holder_of(*weights: Tensor) -> nn.Module:
     return holder
 
 
-def _restack(module: GroupedSwiGLU, *_: object) -> None:
+def _after_loading(module: GroupedSwiGLU, _: object) -> None:
+    _restack(module)
+    note_as_given(module)
+
+
+def _give_own_storages(
+    module: GroupedSwiGLU, state: dict[str, Any], prefix: str, _: object
+) -> None:
+    """The same memory, but savers no longer take the views of one stack for tied weights."""
+    for name, _parameter in module.named_parameters():
+        view = state.get(prefix + name)
+        if type(view) is Tensor and view.is_contiguous() and not view.is_meta:
+            start = int(view.storage_offset()) * view.itemsize
+            storage = view.untyped_storage()[start : start + view.nbytes]
+            state[prefix + name] = view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def _restack(module: GroupedSwiGLU) -> None:
     """Casting and copying give each parameter memory of its own. Then each call would copy them."""
     stack_weights(list(module.children()))
 

@@ -17,9 +17,11 @@ from torch import Tensor
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.ops._fp8 import dequantize_fp8
 from moempi.parallel import Batch, ExpertParallel, Handle, interface_of, numbered
+from moempi.torch._backward import enter_experts, wrapper_of
 from moempi.torch._combine import backward_task
 from moempi.torch._compat import host_op
 from moempi.torch._dispatch import SUMMABLE, Arrived, LinkedBatch, Request
+from moempi.torch._monitor import Monitor, monitors
 from moempi.torch._nodes import Flagged, operation_name
 from moempi.torch._ranks import eager, errors_shared, state_of_layer
 
@@ -75,8 +77,8 @@ def traceable(request: Request) -> bool:
     )
 
 
-def traced_dispatch(request: Request, *, with_load: bool) -> tuple[TracedBatch, Tensor]:
-    """The batch, and on the host all ranks' ``[E]`` slots, or nothing."""
+def traced_dispatch(request: Request, monitor: Monitor | None) -> tuple[TracedBatch, Tensor]:
+    """The batch, and for a ``MoE`` all ranks' ``[E]`` slots, on the host."""
     ep, x, ids, weights, fp8, options, _ = request
     *fields, load = _dispatch(
         x,
@@ -84,8 +86,9 @@ def traced_dispatch(request: Request, *, with_load: bool) -> tuple[TracedBatch, 
         weights,
         _ANCHOR if torch.is_grad_enabled() else None,
         torch.from_numpy(ep._number),
+        None if monitor is None else torch.from_numpy(monitor.number),
         len(ep.local_experts),
-        ep.num_experts if with_load else 0,
+        0 if monitor is None else ep.num_experts,
         fp8,
         options.get("capacity"),
         options.get("drop", "position"),
@@ -128,24 +131,31 @@ def _dispatch(
     topk_weights: Tensor,
     anchor: Tensor | None,
     layer: Tensor,
+    module: Tensor | None,
     num_local: int,
     num_loads: int,
     fp8: bool,
     capacity: int | None,
     drop: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    ep, tracking, load = numbered[int(layer)], anchor is not None, np.zeros(num_loads, INT64)
-    options = {"capacity": capacity, "drop": drop}
-    request = Request(ep, x, topk_idx, topk_weights, fp8, options, load if num_loads else None)
-    operation = operation_name("dispatch", tracking)
-    batch, _ = _run(state_of_layer(ep), operation, lambda: request.task(tracking, [tracking] * 2))
-    with errors_shared(state_of_layer(ep), "dispatch"):
+    ep, tracking, visit = numbered[int(layer)], anchor is not None, None
+    state, operation = state_of_layer(ep), operation_name("dispatch", tracking)
+    with errors_shared(state, "dispatch"):
+        if module is not None:
+            visit = monitors[int(module)].visit(x, tracking)
+            visit.monitor.compiled = True
+        options = {"capacity": capacity, "drop": drop}
+        request = Request(ep, x, topk_idx, topk_weights, fp8, options, visit)
+        batch, _ = _run(state, operation, lambda: request.task(tracking, [tracking] * 2))
+        if visit is not None:
+            visit.audit()
         if fp8:
             batch.x = dequantize_fp8(batch.x, batch.scale, x.dtype)
         handle = torch.tensor(number := next(_numbers), device="cpu")
         _batches[number] = vars(handle.untyped_storage())["arrived"] = Arrived.of(ep, batch, True)
         link = batch.weights.new_zeros(topk_weights.shape)
     runs = _on_host(batch.offsets), _on_host(batch.counts)
+    load = np.zeros(0, INT64) if visit is None else visit.load
     routes = link, batch.topk_idx, batch.device_offsets
     return batch.x, batch.weights, *routes, *runs, handle, _on_host(load)
 
@@ -157,6 +167,7 @@ def _(
     topk_weights: Tensor,
     anchor: Tensor | None,
     layer: Tensor,
+    module: Tensor | None,
     num_local: int,
     num_loads: int,
     *options: object,
@@ -184,7 +195,7 @@ def _dispatch_gradients(
 ) -> tuple[Tensor | None, ...]:
     given = grad_rows, grad_weights, linked, *ctx.saved_tensors, ctx.width, ctx.dtype
     grad_x, grad_topk, grad_anchor = _dispatch_backward(*given)
-    return grad_x, None, grad_topk, grad_anchor if ctx.needs_input_grad[3] else None, *[None] * 6
+    return grad_x, None, grad_topk, grad_anchor if ctx.needs_input_grad[3] else None, *[None] * 7
 
 
 _dispatch.register_autograd(_dispatch_gradients, setup_context=_setup_dispatch)
@@ -229,9 +240,9 @@ def _combine(
     ep = numbered[int(layer)]
 
     def task() -> Flagged:
-        return Flagged(
-            interface_of(ep).combine(y, _find(handle).handle, weighted), [tracking], None
-        )
+        arrived = _find(handle)
+        arrived.ddp = wrapper_of(ep)
+        return Flagged(interface_of(ep).combine(y, arrived.handle, weighted), [tracking])
 
     out: Tensor = _run(state_of_layer(ep), operation_name("combine", tracking), task)[0]
     return out
@@ -260,6 +271,7 @@ def _combine_backward(
     grad_out: Tensor, y: Tensor | None, link: Tensor, handle: Tensor, rows: int
 ) -> tuple[Tensor, Tensor]:
     arrived = _find(handle)
+    enter_experts(arrived.ep, arrived.handle, None, arrived.ddp)
     (grad_y, grad_topk), _ = _run(
         state_of_layer(arrived.ep),
         "combine_backward",

@@ -3,10 +3,9 @@
 import copy
 import math
 import numbers
-import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,7 +20,10 @@ from moempi.torch._dispatch import SUMMABLE, Request
 from moempi.torch._experts import SeparateExperts, check_module, like_rows, name_for
 from moempi.torch._gate import topk_gate
 from moempi.torch._grouped import GroupedSwiGLU, holder_of
-from moempi.torch._losses import Routed
+from moempi.torch._holders import apply_apart, hold, holdings, note_as_given
+from moempi.torch._losses import Routed, refusing_gradients
+from moempi.torch._make import Maker
+from moempi.torch._monitor import Monitor
 from moempi.torch._pipeline import round_trip
 from moempi.torch._ranks import (
     add_up,
@@ -32,18 +34,14 @@ from moempi.torch._ranks import (
     recomputing,
     state_of_layer,
 )
-from moempi.torch._rebalance import Optimizers, rebalance, register
-from moempi.torch._router import logits_of
-from moempi.torch._wrappers import check_wrappers, left_alone
+from moempi.torch._rebalance import Optimizers, rebalance
+from moempi.torch._router import let_one_choice_learn, logits_of
+from moempi.torch._state_dict import IN_MOE, keep_own_experts
 
 _GATE_OPTIONS = tuple(name for name in DEFAULTS if name != "bias")
 _DISPATCH_OPTIONS = ("capacity", "drop", "fp8")
 _OPTIONS = (*_GATE_OPTIONS, "bias", *_DISPATCH_OPTIONS)
-
-_twins: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
-    weakref.WeakKeyDictionary()
-)
-"""The deep copies of each module."""
+_Seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]
 
 
 class MoE(nn.Module):
@@ -69,10 +67,6 @@ class MoE(nn.Module):
     Attributes:
         experts: This rank's experts. Those of ``make_expert`` are under their ids as strings.
         bias: A buffer with the gate's ``bias``, which no cast takes below float32, or None.
-        aux_loss: The last call's balancing loss, ``E * sum(f * p)``. ``f`` is each expert's share
-            of all ranks' slots, before drops. ``p`` is its share of each token's scores, summed
-            over this rank's tokens and divided by the mean number of tokens on a rank. The mean of
-            this loss over the ranks is that of one process with all tokens, and 1 at an even load.
     """
 
     bias: Tensor | None
@@ -104,28 +98,31 @@ class MoE(nn.Module):
                 router = nn.Linear(self.hidden_size, ep.num_experts, bias=False)
             self.router = router
             self.shared_expert = shared_expert
-            self._forget()
+            self._monitor, self._spare_slots = Monitor(self), None
+            self._routed: Routed | None = None
+            self._replayed: Routed | None = None
+            """The last call, as activation checkpointing has repeated it."""
+            self._source: Callable[[], MoE | None] = _nothing
+            """Gives the module that this is a copy of."""
+            self._optimizers: _Seen = weakref.WeakKeyDictionary()
+            """Those that ``rebalance`` has met, since a rank may lose all of their parameters."""
 
             # A model on the meta device starts in reset_parameters, from the same generator.
             deferred = any(it.is_meta for it in self.parameters())
             with torch.random.fork_rng([], enabled=deferred):
-                seed = self._start_replicas("MoE", _start.tensors_of(self))
-            self._make_expert, self._seed, self._deferred = _Kept(make_expert), seed, deferred
+                self._seed = self._start_replicas("MoE", _start.tensors_of(self))
+            self._maker = None if make_expert is None else Maker(make_expert, deferred)
             if make_expert is not None:
-                made = {str(it): _make(make_expert, it, seed) for it in ep.local_experts}
+                made = {str(it): self._new_expert(it) for it in ep.local_experts}
                 self.experts = SeparateExperts(made)
             elif experts is not None:
                 self.add_module(name := name_for(experts, ep.local_experts), experts)
                 if name != "experts":
                     vars(self)["experts"] = experts
+            hold(self.experts, ep, self)
             add_up(state, "MoE", [])
-        register(self.experts)
-        if k == 1 and self._gate_options.get("normalize", True):
-            warnings.warn(
-                "with k=1, normalized weights are all equal, so the router learns nothing from the "
-                "output; pass normalize=False",
-                stacklevel=2,
-            )
+        self._monitor.take_name(state)
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
     def _set_options(self, options: dict[str, Any]) -> None:
         for name in options:
@@ -148,17 +145,8 @@ class MoE(nn.Module):
         self.register_buffer("bias", None if bias is None else _widened(bias.detach().clone()))
         self._first_bias = None if bias is None or bias.is_meta else bias.tolist()
 
-    def _forget(self) -> None:
-        self.aux_loss = torch.zeros((), device="cpu")
-        self._routed: Routed | None = None
-        self._load = torch.zeros(self.ep.num_experts, dtype=torch.int64, device="cpu")
-        """All ranks' slots in training mode, since the bias last changed."""
-        self._rows = self._load.clone()
-        """Those that the experts have kept, in any mode, since the last ``rebalance``."""
-        self._bias_is_new = False
-        self._averaged = False
-        """Whether no gradient can have been added since ``average_gradients``."""
-        self._has_trained = False
+    def _new_expert(self, expert: int) -> nn.Module:
+        return holder_of() if self._maker is None else self._maker.make(expert, self._seed)
 
     def _start_replicas(self, operation: str, replicated: list[tuple[str, Tensor]]) -> int:
         """Copy some tensors from rank 0, and return its seed for the experts."""
@@ -196,15 +184,26 @@ class MoE(nn.Module):
                 self.bias.copy_(self.bias.new_tensor(self._first_bias or 0))
                 tensors.append(("bias", self.bias))
             self._seed = seed = self._start_replicas(operation, tensors)
-            if isinstance(experts, SeparateExperts):
-                make_expert = self._make_expert.function if self._deferred else None
-                for name, expert in experts.items():
-                    _restart(expert, int(name), seed, make_expert)
+            if self._maker is not None:
+                for name, expert in experts.named_children():
+                    self._maker.restart(expert, int(name), seed)
             elif self.ep.local_experts and not isinstance(experts, GroupedSwiGLU):
                 with _start.seeded(seed + self.ep.local_experts[0]):
                     _start.reset("experts", experts)
-            self._forget()
+            note_as_given(experts)
             add_up(state, operation, [])
+        self._routed, self._monitor.load[:], self._monitor.rows[:] = None, 0, 0
+        self._monitor.restart_audits()
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """As for any module, but ``fn`` draws each expert's values under a seed of its own."""
+        for child in self.children():
+            if child is self.experts:
+                apply_apart(child, fn)
+            else:
+                child.apply(fn)
+        fn(self)
+        return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The layer's output for ``[..., H]`` tokens, in their shape and dtype.
@@ -213,42 +212,20 @@ class MoE(nn.Module):
             mask: ``[...]`` bool or integer, False or 0 at padding. That goes to no expert, adds to
                 no load or loss, and gets an output of zero.
         """
-        if torch.compiler.is_compiling() and self._traceable(x):
-            out, routed = self._compute(x, mask)
-            self._record(routed, routed.balancing_loss())
-            return out
-        return self._eager_forward(x, mask)
-
-    def _traceable(self, x: object) -> bool:
-        if isinstance(self.experts, SeparateExperts) or not isinstance(x, Tensor):
-            return False
-        return x.dtype in SUMMABLE and (
-            state_of_layer(self.ep).size == 1 or left_alone(self.experts)
-        )
+        traceable = isinstance(x, Tensor) and x.dtype in SUMMABLE and self._maker is None
+        if not (traceable and torch.compiler.is_compiling()):
+            return self._eager_forward(x, mask)
+        out, vars(self)["_routed"] = self._compute(x, mask)
+        return out
 
     @eager
     def _eager_forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        state, again = state_of_layer(self.ep), recomputing()
-        with errors_shared(state, "MoE"):
-            if state.size > 1:
-                check_wrappers(self.experts)
-            if again and self._bias_is_new:
-                raise RuntimeError(
-                    "update_bias has changed the routes that activation checkpointing must repeat; "
-                    "call it after the backward pass"
-                )
+        with errors_shared(state_of_layer(self.ep), "MoE"):
             out, routed = self._compute(x, mask)
-        aux_loss = routed.balancing_loss()  # Checkpointing needs the same steps both times.
-        if not again:
-            self._record(routed, aux_loss)
-            return out
-        self._averaged = False
-        if aux_loss.requires_grad and self.training and not self.aux_loss.requires_grad:
-            warnings.warn(
-                "under reentrant checkpointing, aux_loss and z_loss have no gradient; pass "
-                "use_reentrant=False",
-                stacklevel=1,
-            )
+        if not recomputing():
+            vars(self)["_routed"], vars(self)["_replayed"] = routed, None
+        else:  # Only a reentrant checkpoint uses the second graph, and frees it.
+            vars(self)["_replayed"] = routed if self._monitor.untracked else routed.detached(True)
         return out
 
     def _compute(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routed]:
@@ -259,19 +236,22 @@ class MoE(nn.Module):
             tokens = tokens.masked_fill(padding, 0)
         logits = logits_of(self.router, tokens, self.ep.num_experts)
         ids, weights, scores = topk_gate(logits, self.k, bias=self.bias, **self._gate_options)
+        sigmoid = self._gate_options.get("score") == "sigmoid"
+        if self.k == 1 and self._gate_options.get("normalize", True) and logits.requires_grad:
+            weights = let_one_choice_learn(weights, logits, ids, sigmoid)
         if padding is not None:
             ids = ids.masked_fill(padding, -1)
 
         options = dict(self._dispatch_options)
         request = Request(self.ep, tokens, ids, weights, options.pop("fp8", False), options)
         shared = None if self.shared_expert is None else lambda: self._run_shared(tokens)
-        out, load = round_trip(request, self._run_experts, shared, self._chunks)
+        out, load = round_trip(request, self._monitor, self._run_experts, shared, self._chunks)
         if padding is not None and shared is not None:
             out = out.masked_fill(padding, 0)
-        sigmoid, ranks = self._gate_options.get("score") == "sigmoid", state_of_layer(self.ep).size
         # To autograd this is no view, which would lose FSDP's hook when it is written to.
         out = torch.ops.aten._unsafe_view(out, x.shape)
-        return out, Routed(logits, scores, padding, load, ids.shape[1], ranks, sigmoid)
+        sizes = ids.shape[1], state_of_layer(self.ep).size
+        return out, Routed(logits, scores, padding, load, *sizes, sigmoid).with_aux_loss()
 
     def _run_experts(self, batch: Batch) -> Tensor:
         return like_rows("experts", self.experts(batch), batch.x)
@@ -281,21 +261,30 @@ class MoE(nn.Module):
         # It may write to its input, which the router has saved and the dispatch may be reading.
         return like_rows("shared_expert", module(tokens.clone()), tokens)
 
-    def _record(self, routed: Routed, aux_loss: Tensor) -> None:
-        vars(self)["aux_loss"], vars(self)["_routed"] = aux_loss, routed
-        vars(self)["_bias_is_new"] = False
-        if torch.is_grad_enabled():
-            vars(self)["_averaged"] = False
-        capacity = self._dispatch_options.get("capacity")
-        rows = routed.load if capacity is None else routed.load.clamp(max=capacity)
-        vars(self)["_rows"] = self._rows + rows
-        if self.training:
-            vars(self)["_load"] = self._load + routed.load
+    @property
+    def aux_loss(self) -> Tensor:
+        """The last call's balancing loss, ``E * sum(f * p)``, which is 1 at an even load.
+
+        ``f`` is each expert's share of all ranks' slots, before drops. ``p`` is its share of each
+        token's scores, summed over this rank's tokens and divided by the mean number of tokens on a
+        rank. The mean of this loss over the ranks is that of one process with all tokens.
+        """
+        return self._loss(z=False)
 
     @property
     def z_loss(self) -> Tensor:
         """The last call's ``logsumexp(logits) ** 2``, averaged over tokens like ``aux_loss``."""
-        return torch.zeros((), device="cpu") if self._routed is None else self._routed.z_loss()
+        return self._loss(z=True)
+
+    def _loss(self, z: bool) -> Tensor:
+        routed = self._routed
+        if not torch.compiler.is_compiling() and recomputing():
+            routed = self._replayed or routed
+        if routed is None:
+            return torch.zeros((), device="cpu")
+        loss: Tensor = routed.z_loss() if z else routed.aux_loss
+        lost = torch.is_grad_enabled() and not loss.requires_grad and self._monitor.untracked
+        return refusing_gradients(loss) if lost else loss
 
     @eager
     @torch.no_grad()
@@ -317,49 +306,34 @@ class MoE(nn.Module):
                 raise TypeError(f"rate is of type {type(rate).__name__}; pass a number")
             if not 0 <= float(rate) < math.inf:
                 raise ValueError(f"rate is {rate}; pass a finite number from 0 up")
-            signature = {"number_of_experts": self.ep.num_experts, "rate": float(rate)}
-            load = add_up(state, "update_bias", self._load.numpy() * (own.rank == 0), signature)
+            signature: dict[str, object] = {
+                "number_of_experts": self.ep.num_experts,
+                "rate": float(rate),
+            }
+            signature["module"] = self._monitor.name if own.size == state.size else ""
+            load = add_up(state, "update_bias", self._monitor.load * (own.rank == 0), signature)
         self.bias = _widened(self.bias)
         signs = torch.from_numpy(np.sign(load.sum() - load * len(load)))
         self.bias.add_(signs.to(self.bias), alpha=float(rate))
-        self._load, self._bias_is_new = torch.zeros_like(self._load), True
+        self._monitor.load[:], self._monitor.bias_is_new = 0, True
 
     @eager
-    def rebalance(self, optimizer: Optimizers = None, *, spare_slots: int = 0) -> None:
+    def rebalance(self, optimizer: Optimizers = None, *, spare_slots: int | None = None) -> None:
         """Collective: place the experts by this module's load since the last time, and move them.
 
-        If any moves, the module gets a new ``ep``. After an error it is as it was. Call this
+        If any moves, the module gets a new ``ep``. Its optimizers follow, and so do its copies that
+        none trains, such as a weight average. After an error all are as they were. Call this
         between steps.
 
         Args:
-            optimizer: The one that trains the experts, or a list of them. Its parameters and its
-                state follow the experts.
-            spare_slots: As for ``balance_experts``. With 0, experts lose any copies.
+            optimizer: One that trains the experts, or a list of them. Those that have any of the
+                module's parameters on every rank are found without being named.
+            spare_slots: As for ``balance_experts``; by default as before. With 0, experts lose any
+                copies.
         """
-
-        def make(expert: int) -> nn.Module:
-            function = self._make_expert.function
-            return holder_of() if function is None else _make(function, expert, self._seed)
-
-        old, parameters = self.ep, set[Tensor](self.parameters())
-        given = old, self.experts, parameters, make, self._rows, optimizer, spare_slots
-        with torch.inference_mode(any(map(Tensor.is_inference, parameters))), torch.no_grad():
-            self.ep = rebalance(*given, self._averaged)
-            self._rows = torch.zeros_like(self._rows)
-        if self.ep is old or not self._has_trained:
-            return
-        if optimizer is None:
-            warnings.warn(
-                "experts have moved without their optimizer, so it will not train those that "
-                "arrived, and copies will drift apart; pass it, or [] if there is none",
-                stacklevel=1,
-            )
-        if _twins.get(self):
-            warnings.warn(
-                "a deep copy of this MoE keeps the old placement, so pairing their parameters by "
-                "position, as AveragedModel does, now mixes experts up; make that copy anew",
-                stacklevel=1,
-            )
+        inference = any(it.is_inference() for it in self.parameters())
+        with torch.inference_mode(inference), torch.no_grad():
+            rebalance(self, optimizer, spare_slots)
 
     def extra_repr(self) -> str:
         options = {"k": self.k} | self._gate_options | self._dispatch_options
@@ -373,24 +347,44 @@ class MoE(nn.Module):
             self.bias = bias.to(self.bias.device, torch.float32)
         return self
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        keep_own_experts(self, self.ep, IN_MOE, state_dict, prefix, rest[2])
+        for name, _ in self.router.named_parameters():
+            if (source := _owner_of(state_dict.get(f"{prefix}router.{name}"), self)) is not None:
+                self._source = weakref.ref(source)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy has its own weights, the same ``ep``, and no part in the last call's graph."""
         twin = memo[id(self)] = type(self).__new__(type(self))
-        routed = None if self._routed is None else self._routed.detached()
-        state = self.__dict__ | {"aux_loss": self.aux_loss.detach(), "_routed": routed}
-        twin.__dict__ = copy.deepcopy(state | {"_compiled_call_impl": None}, memo)
-        register(twin.experts)
-        _twins.setdefault(self, weakref.WeakSet()).add(twin)
+        own = dict.fromkeys(["_compiled_call_impl", "_monitor", "_optimizers", "_replayed"])
+        own["_routed"] = None if self._routed is None else self._routed.detached()
+        twin.__dict__ = copy.deepcopy(self.__dict__ | own, memo)
+        twin._monitor, twin._source = Monitor(twin, self._monitor), weakref.ref(self)
+        twin._optimizers = weakref.WeakKeyDictionary()
+        hold(twin.experts, twin.ep, twin)
+        holdings[twin.experts].given = holdings[self.experts].given
         return twin
 
 
-class _Kept(NamedTuple):
-    """A function that copies of its module share. It may be a module itself."""
+def _nothing() -> None:
+    return None
 
-    function: Callable[[int], nn.Module] | None
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+def _after_loading(module: MoE, _: object) -> None:
+    note_as_given(module.experts)
+    module._monitor.restart_audits()
+
+
+def _owner_of(tensor: object, besides: MoE) -> MoE | None:
+    """The live module whose router has this very memory, as its ``state_dict()`` hands it out."""
+    if type(tensor) is Tensor and not tensor.is_meta:
+        for module in (it.owner() for it in holdings.values()):
+            if isinstance(module, MoE) and module is not besides:
+                own = [it for it in module.router.parameters() if type(it) is nn.Parameter]
+                if any(it.data_ptr() == tensor.data_ptr() for it in own):
+                    return module
+    return None
 
 
 def _check_modules(ep: ExpertParallel, make_expert: object, given: dict[str, Any]) -> None:
@@ -419,26 +413,3 @@ def _check_inputs(x: Tensor, mask: Tensor | None, width: int) -> None:
 
 def _widened(bias: Tensor) -> Tensor:
     return bias.to(torch.promote_types(bias.dtype, torch.float32))
-
-
-def _make(make_expert: Callable[[int], nn.Module], expert: int, seed: int) -> nn.Module:
-    cuda_is_up: Callable[[], bool] = torch.cuda.is_initialized
-    was_up = cuda_is_up()
-    with _start.seeded(seed + expert):
-        module = make_expert(expert)
-    check_module(f"make_expert({expert}) returned an object", module)
-    # If this was what started CUDA, its generator had no seed of ours yet.
-    return module if cuda_is_up() == was_up else _make(make_expert, expert, seed)
-
-
-def _restart(
-    module: nn.Module, expert: int, seed: int, make_expert: Callable[[int], nn.Module] | None
-) -> None:
-    fresh = [] if make_expert is None else _start.tensors_of(_make(make_expert, expert, seed))
-    ours = dict(_start.tensors_of(module))
-    if fresh and not any(it.is_meta or it is ours.get(name) for name, it in fresh):
-        for tensor, (_, value) in zip(ours.values(), fresh, strict=True):
-            tensor.copy_(value)
-    else:
-        with _start.seeded(seed + expert):
-            _start.reset(f"expert {expert}", module)

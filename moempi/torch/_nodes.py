@@ -37,8 +37,14 @@ Gradients = Sequence[torch.Tensor | None]
 class Flagged:
     """A layer's call that also tells each rank which of some flags are set on any."""
 
-    def __init__(self, task: Task[Any], flags: Sequence[bool], signature: Signature | None) -> None:
-        self._task, self._flags, self._signature = task, flags, signature
+    def __init__(
+        self,
+        task: Task[Any],
+        flags: Sequence[bool],
+        signature: Signature | None = None,
+        succeed: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._task, self._flags, self._signature, self._succeed = task, flags, signature, succeed
         self.device = task.device
 
     def run(self, call: Collective) -> tuple[Any, list[bool]]:
@@ -46,6 +52,7 @@ class Flagged:
             call.flags |= flag * call.FIRST_FREE_FLAG << index
         call.signature = () if self._signature is None else (self._signature,)
         result, flags = self._task.run(call), call.flags // call.FIRST_FREE_FLAG
+        self._succeed()
         return result, [bool(flags >> index & 1) for index in range(len(self._flags))]
 
     def lend(self, result: tuple[Any, list[bool]], lend: Callable[[Any], Any]) -> Any:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moempi.devices._dtypes import INT64
 from moempi.parallel import Batch
 from moempi.torch._combine import eager_combine
 from moempi.torch._dispatch import Request, eager_dispatch
 from moempi.torch._library import traced_combine, traced_dispatch
+from moempi.torch._monitor import Monitor
 from moempi.torch._nodes import Chain
 from moempi.torch._ranks import state_of_layer
 
@@ -24,6 +24,7 @@ class Returned(NamedTuple):
 
 def round_trip(
     request: Request,
+    monitor: Monitor,
     experts: Callable[[Batch], Tensor],
     shared: Callable[[], Tensor] | None,
     chunks: int,
@@ -31,25 +32,25 @@ def round_trip(
     """The experts' sums, plus the shared expert's result."""
     ep = request.ep
     if torch.compiler.is_compiling():
-        batch, load = traced_dispatch(request, with_load=True)
+        batch, load = traced_dispatch(request, monitor)
         out = traced_combine(ep, experts(batch), batch, True)
         return Returned(out if shared is None else out + shared(), load)
 
     overlaps = shared is not None and _can_overlap(request)
-    loads = np.zeros((chunks, ep.num_experts), INT64)
+    visits = [monitor.visit(request.x, torch.is_grad_enabled(), not it) for it in range(chunks)]
     extra = None if shared is None or overlaps else shared()
     if chunks == 1 and not overlaps:
-        whole = eager_dispatch(request._replace(load=loads[0]))
+        whole = eager_dispatch(request._replace(visit=visits[0]))
         out = eager_combine(ep, experts(whole), whole, True)
     else:
         each, rest = divmod(len(request.x), chunks)
         sizes = [each + (chunk < rest) for chunk in range(chunks)]
-        parts = zip(*(it.split(sizes) for it in request[1:4]), loads, strict=True)
+        parts = zip(*(it.split(sizes) for it in request[1:4]), visits, strict=True)
         chain = Chain(state_of_layer(ep))
         with chain.errors_shared("MoE"):
             going = [
-                eager_dispatch(request._replace(x=x, ids=ids, weights=weights, load=load), chain)
-                for x, ids, weights, load in parts
+                eager_dispatch(request._replace(x=x, ids=ids, weights=weights, visit=it), chain)
+                for x, ids, weights, it in parts
             ]
             if shared is not None and overlaps:
                 extra = shared()
@@ -59,7 +60,8 @@ def round_trip(
                 coming.append(eager_combine(ep, experts(part), part, True, chain))
             outs = [work.wait() for work in coming]
         out = torch.cat(outs) if chunks > 1 else outs[0]
-    return Returned(out if extra is None else out + extra, torch.from_numpy(loads.sum(0)))
+    load = torch.from_numpy(np.sum([it.load for it in visits], axis=0))
+    return Returned(out if extra is None else out + extra, load)
 
 
 def _can_overlap(request: Request) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -12,6 +11,7 @@ import torch
 
 from moempi.devices._dtypes import INT64, HostArray
 from moempi.parallel import interface_of
+from moempi.torch._compat import backward_pass
 
 if TYPE_CHECKING:
     from moempi.comm._collective import Collective
@@ -79,13 +79,12 @@ def members_among(own: GroupState, state: GroupState, name: str) -> list[int]:
 
 def recomputing() -> bool:
     """Whether this is inside a backward pass, where only checkpointing runs a forward one."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() is not None
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     """Whether it is a ``DTensor``, as FSDP2's parameters are."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return hasattr(tensor, "device_mesh")  # Dynamo in torch 2.11 cannot read sys.modules.
 
 
 def check_tensor(name: str, value: object) -> None:

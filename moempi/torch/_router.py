@@ -51,3 +51,10 @@ class _WideLinear(torch.autograd.Function):
                 grad.T @ tokens.to(weight.dtype) if needs[1] else None,
                 grad.sum(0) if needs[2] else None,
             )
+
+
+def let_one_choice_learn(weights: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool) -> Tensor:
+    """Normalized top-1 weights are constant. Give them the gradient of ``p / p.detach()``."""
+    scores = torch.nn.functional.logsigmoid(logits) if sigmoid else logits.log_softmax(-1)
+    chosen = scores.gather(-1, ids.long())
+    return weights * (1 + (chosen - chosen.detach()).nan_to_num())

@@ -57,6 +57,7 @@ total_zipped_tokens = len(x)
 """,
     ("training.md", 3): "model, optimizer = fresh()",
     ("training.md", 4): "model, optimizer = fresh()",
+    ("training.md", 5): "model, optimizer = fresh()",
 }
 AFTER = {
     ("README.md", 0): "assert model(torch.tensor([[1, 2]])).logits.isfinite().all()",
@@ -74,7 +75,7 @@ np.testing.assert_allclose(out, x * (ids * weights).sum(1, keepdims=True), rtol=
 """,
     ("layer.md", 0): "np.testing.assert_allclose(out, np.tanh(x), rtol=1e-5)",
     ("operators.md", 1): "assert (tokens == 2 * x).all()",
-    ("training.md", 4): "assert os.path.exists('saved/step-10/.metadata')",
+    ("training.md", 5): "assert os.path.exists('saved/step-10/.metadata')",
 }
 
 

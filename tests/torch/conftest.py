@@ -62,3 +62,15 @@ def group():
 
     with moempi.Group(timeout=120, abort_on_error=False) as made:
         yield made
+
+
+@pytest.fixture(params=[0, 2], ids=["at once", "late"])
+def lag(request, monkeypatch):
+    """How many turns late the guards read their numbers, as they would from a GPU."""
+
+    def swap(late, value):
+        late._coming.append(value.cpu())
+        return late._coming.popleft() if len(late._coming) > request.param else None
+
+    monkeypatch.setattr("moempi.torch._fingerprint.Late.swap", swap)
+    return request.param

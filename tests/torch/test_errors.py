@@ -1,10 +1,10 @@
 """A mistake on one rank raises on all, forwards and backwards, and leaves the group usable."""
 
 import pickle
-import warnings
 
 import pytest
 import torch
+from mpi4py import MPI
 
 import moempi
 from moempi.devices._out_of_memory import out_of_memory
@@ -99,8 +99,7 @@ def test_running_out_of_gpu_memory_on_one_rank_is_torchs_error_on_all(where, mak
     def step():
         ep = moempi.ExpertParallel(group.size, group)
         shared = module("shared expert")
-        with warnings.catch_warnings(action="ignore"):  # Its router learns nothing.
-            layer = MoE(ep, 4, 1, lambda _: module("expert"), shared_expert=shared)
+        layer = MoE(ep, 4, 1, lambda _: module("expert"), shared_expert=shared)
         return layer(torch.ones(3, 4))
 
     message = f"^rank {group.size - 1}: CUDA out of memory$"
@@ -143,3 +142,35 @@ def test_a_loss_that_leaves_out_a_layer(ep, group):
     first, second = (combine(ep, batch.x, batch).sum() for batch in batches)
     with pytest.raises(ValueError, match="the handle is from dispatch"):
         (first if is_last(group) else first + second).backward()
+
+
+class Failing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fails):
+        ctx.fails = fails
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.fails:
+            raise RuntimeError("an expert's backward pass is faulty")
+        return grad, None
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("who", ["one rank", "all ranks"])
+def test_an_error_in_an_experts_backward_pass_raises_on_all(who, chunks, device, group):
+    def make_expert(_):
+        expert = torch.nn.Identity()
+        expert.register_forward_hook(lambda _, __, out: Failing.apply(out, failing))
+        return expert
+
+    layer = MoE(moempi.ExpertParallel(2 * group.size, group), 4, 2, make_expert, chunks=chunks)
+    x = torch.ones(5, 4, device=device, requires_grad=True)
+    failing = is_last(group) or who == "all ranks"
+    with pytest.raises(RuntimeError, match="an expert's backward pass"):
+        layer.to(device)(x).sum().backward()
+    MPI.COMM_WORLD.barrier()  # The others have heard, with no further call from that rank.
+    failing = False
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.ones_like(x))

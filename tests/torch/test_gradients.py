@@ -60,6 +60,7 @@ def test_a_rank_sends_under_twice_the_gradients_and_a_bucket_at_a_time(group, mo
 
 
 def test_a_missing_gradient_counts_as_zero_unless_all_are_missing(device, group):
+    torch.manual_seed(0)
     model = nn.Linear(2, 2, device=device)
     if group.rank == group.size - 1:
         model.bias.grad = torch.full_like(model.bias, group.size)
@@ -68,6 +69,7 @@ def test_a_missing_gradient_counts_as_zero_unless_all_are_missing(device, group)
 
 
 def test_experts_are_divided_and_not_summed(group):
+    torch.manual_seed(0)
     tied, ep = nn.Linear(2, 2), moempi.ExpertParallel(2 * group.size, group)
     layer = MoE(ep, 2, 1, lambda expert: nn.Sequential(nn.Linear(2, 2), tied), normalize=False)
     own = nn.Linear(2, 1 + group.rank)
@@ -132,7 +134,7 @@ def test_another_group_of_the_same_size_does_not_fit(call, group):
 @pytest.mark.mpi(min_size=2)
 def test_copies_of_the_experts_must_start_alike(group):
     layer = small_layer(MPI.COMM_SELF, seed=group.rank)
-    with pytest.raises(ValueError, match=r"copies of experts.0.weight .* seed all ranks alike"):
+    with pytest.raises(ValueError, match=r"copies of router.weight .* Seed all ranks alike"):
         average_gradients(layer, group)
 
 

@@ -88,16 +88,15 @@ def test_padding_is_as_if_it_were_not_there(grouped, chunks, device, group):
 
 @pytest.mark.parametrize("tokens", [64, 300], ids=["small", "large"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputing_counts_nothing_twice(reentrant, tokens, group, recwarn):
+def test_recomputing_counts_nothing_twice(reentrant, tokens, group):
     layer = build(group)
     xs = [normal(it, tokens, H).float().requires_grad_() for it in range(2)]
     outs = [checkpoint(layer, x, use_reentrant=reentrant) for x in xs]
     aux_loss, z_loss = layer.aux_loss, layer.z_loss.detach()
     sum(outs).sum().backward()
-    assert layer.ep.load().sum() == layer._load.sum() == 2 * tokens * K * group.size
-    assert layer.aux_loss is aux_loss
+    assert layer.ep.load().sum() == layer._monitor.load.sum() == 2 * tokens * K * group.size
+    assert layer.aux_loss == aux_loss
     assert layer.z_loss == z_loss
-    assert any("use_reentrant=False" in str(it.message) for it in recwarn) == reentrant
 
 
 def test_the_bias_cannot_change_between_computing_and_recomputing(group):
@@ -131,16 +130,6 @@ def test_resetting_uses_each_modules_own_method_or_says_that_there_is_none(group
     torch.testing.assert_close(layer.state_dict(), wanted, rtol=0, atol=0)
     with pytest.raises(TypeError, match=r"SwiGLU with parameters but no reset_parameters"):
         build(group, grouped=False).reset_parameters()
-
-
-def test_one_expert_a_token_warns_unless_the_router_can_learn(group, recwarn):
-    ep = moempi.ExpertParallel(E, group)
-    layer = MoE(ep, H, 1, toy.SwiGLU, normalize=False)
-    layer(normal(0, 9, H).float()).sum().backward()
-    assert layer.router.weight.grad.any()
-    assert not recwarn
-    with pytest.warns(UserWarning, match="normalize=False"):
-        MoE(ep, H, 1, toy.SwiGLU)
 
 
 @pytest.mark.parametrize("chunks", [1, 2])

@@ -176,3 +176,51 @@ def test_a_bad_argument_on_one_rank_raises_on_all(change, error, message, group)
 def test_ranks_must_agree_on_the_gate(group):
     with pytest.raises(ValueError, match="gate setting"):
         build(group, normalize=group.rank == 0)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_top_1_router_learns_and_its_weights_stay_one(score, device, group):
+    def make(ranks):
+        torch.manual_seed(0)
+        layer = MoE(moempi.ExpertParallel(6, ranks), H, 1, make_expert, score=score, scaling=2.0)
+        return layer.to(device, torch.float64)
+
+    ours, theirs, x = make(group), make(MPI.COMM_SELF), normal(0, T, H, device=device)
+    out = ours(x[share(T, group)])
+    with torch.no_grad():
+        assert torch.equal(out, ours(x[share(T, group)]))
+    (out.square().sum() * group.size).backward()
+    average_gradients(ours, group)
+    ids, p, _ = dense.gate(theirs.router(x), 1, score, normalize=False)
+    dense.layer(x, ids, 2 * p / p.detach(), theirs.experts.values()).square().sum().backward()
+    assert theirs.router.weight.grad.any()
+    assert_gradient(ours.router.weight, theirs.router.weight)
+
+
+@pytest.mark.parametrize("name", ["aux_loss", "z_loss"])
+def test_a_loss_with_no_gradient_may_be_read_but_not_trained_on(name, group):
+    layer, x = build(group), normal(group.rank, T, H).float().requires_grad_()
+    wanted = layer(x), getattr(layer, name).item()
+    out = checkpoint(layer, x, use_reentrant=True)
+    assert (torch.equal(out, wanted[0]), getattr(layer, name).item()) == (True, wanted[1])
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        (out.sum() + 0.01 * getattr(layer, name)).backward()
+    with torch.no_grad():
+        layer(x)
+    assert not getattr(layer, name).requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_losses_that_a_checkpointed_function_returns_have_their_gradients(reentrant, group):
+    def block(x):
+        return layer(x).sum() + layer.aux_loss + layer.z_loss
+
+    def gradient(run):
+        layer.zero_grad()
+        sum([run(x) for x in inputs]).backward()
+        return layer.router.weight.grad
+
+    layer = build(group).double()
+    inputs = [normal(it + group.rank, T, H).requires_grad_() for it in range(2)]
+    found = gradient(lambda x: checkpoint(block, x, use_reentrant=reentrant))
+    torch.testing.assert_close(found, gradient(block))

@@ -161,7 +161,7 @@ class Scaled(nn.Module):
 def test_an_expert_arrives_with_its_buffers_its_ties_and_its_settings(group):
     layer, x, _ = skewed(group, None, make_expert=Scaled)
     twin = copy.deepcopy(layer)
-    layer.rebalance(spare_slots=1)
+    layer.requires_grad_(False).rebalance(spare_slots=1)
     torch.testing.assert_close(layer(x), twin(x), rtol=0, atol=1e-13)
     assert all(it.linear is it.again for it in layer.experts.values())
 
@@ -270,15 +270,11 @@ def test_training_goes_on_after_a_move_in_inference_mode(grouped, group):
 
 
 @several_ranks
-def test_what_would_be_left_behind_is_named(group):
+def test_another_models_optimizer_is_refused(group):
     layer, x, _ = skewed(group)
     stepped(layer, x, group)
-    average = torch.optim.swa_utils.AveragedModel(layer)
     with pytest.raises(ValueError, match="none of this MoE's experts"):
-        layer.rebalance(torch.optim.Adam(average.parameters()))
-    with pytest.warns(UserWarning, match=r"without their optimizer|mixes experts up") as caught:
-        layer.rebalance()
-    assert len(caught) == 2
+        layer.rebalance(torch.optim.Adam(nn.Linear(1, 1).parameters()))
 
 
 class Stacked(nn.Module):
@@ -330,6 +326,6 @@ def test_a_compiled_module_follows(group):
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     compiled(x).sum().backward()
     average_gradients(layer, group)
-    layer.rebalance(spare_slots=1)
+    layer.rebalance([], spare_slots=1)
     torch.testing.assert_close(compiled(x), wanted)
     assert layer.ep.load().sum() == 96 * SIZE
