@@ -12,8 +12,7 @@ import moempi
 from moempi.parallel import interface_of
 from moempi.torch._monitor import AUDIT_PERIOD
 from tests.costs import cost_of
-from tests.emulator.backend import Emulated
-from tests.ranks import SIZE, make_group
+from tests.ranks import SIZE, make_group, on, pretend
 from tests.torch import loop, toy
 from tests.torch.test_averaging import COPIES
 
@@ -63,17 +62,19 @@ def test_a_step_with_an_audit_has_as_many_rounds_as_one_without(group):
     assert len(set(rounds[2:])) == 1
 
 
-def test_an_audit_costs_a_gpus_dispatch_nothing():
+@on("emulated/nccl")
+def test_an_audit_costs_a_gpus_dispatch_nothing(backend, transport, monkeypatch):
     def dispatch(totals):
         group._state.run("dispatch", layer.dispatch(*given, totals=totals).run)
 
-    gpu, ids = Emulated(), np.arange(16, dtype="i4").reshape(8, 2) % toy.E
+    pretend(monkeypatch)
+    gpu, ids = backend, np.arange(16, dtype="i4").reshape(8, 2) % toy.E
     given = [gpu.put(it) for it in (np.ones((8, 16), "f4"), ids, np.ones((8, 2), "f4"))]
-    with make_group("mpi") as group:
+    with make_group(transport) as group:
         layer = interface_of(moempi.ExpertParallel(toy.E, group))
         plain = cost_of(gpu.runtime, lambda: dispatch(None))
         audited = cost_of(gpu.runtime, lambda: dispatch(np.zeros(2 * toy.E + 1, "i8")))
-    assert audited == plain
+    assert (audited.queued, audited.waits) == (plain.queued, plain.waits) == (plain.queued, 1)
 
 
 @pytest.mark.gpu
