@@ -1,6 +1,7 @@
 """What has gone wrong in the calls of one ``ep.fixed`` on this rank, until it has been raised."""
 
 import itertools
+from typing import cast
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Faults:
 
     def any_on_host(self) -> bool:
         """For host arrays, whether ``take_unraised`` would give one."""
-        return self.withheld or self._status.tobytes() != _CLEAN_BYTES
+        return self.withheld or cast(HostArray, self._status).tobytes() != _CLEAN_BYTES
 
     def next_verdict(self) -> HostArray:
         """On a GPU, the word for that of a dispatch."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def _starts(forms: Sequence[Form]) -> list[int]:
 
 
 def _tag(signature: Signature, serial: int) -> int:
-    return (signature.digest + serial) & 2**TAG_BITS - 1
+    return (signature.digest + serial) & (1 << TAG_BITS) - 1
 
 
 def _block(index: int, rows: int) -> slice:
@@ -178,7 +178,7 @@ class Posts:
         """Put a batch where the group's next round shows it to all, unless it has bad ids."""
         inbox = self._inboxes[self._mailbox.count % 2 if self._mailbox else 0]
         if self.kernels.post(inbox, 0, sources, ids, weights):
-            self.status[:] = -1
+            cast(HostArray, self.status)[:] = -1
             return None
         return inbox
 
