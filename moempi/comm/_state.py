@@ -142,8 +142,8 @@ class GroupState:
                 job.error, error.__context__ = error.with_traceback(None), None
             self._progress = self._progress or ProgressThread()
             self._progress.submit(job, self._execute_job)
-            if over_nccl and _launch_order.torch_may_use_nccl():
-                job.join()  # Or the caller's next launch would race with the job's.
+            if over_nccl and _launch_order.caller_may_launch():
+                job.join()
         return job
 
     def _claim(self, operation: str) -> threading.Lock:

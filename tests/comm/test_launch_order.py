@@ -1,6 +1,7 @@
 """A GPU's NCCL communicators launch in the program's order, or NCCL is not used."""
 
 import contextlib
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -69,6 +70,21 @@ def test_beside_torch_a_start_returns_once_it_has_launched(
 
 
 @on_emulated_ranks
+def test_beside_a_graph_a_start_returns_once_it_has_launched(backend, launches):
+    with moempi.Group(transport="nccl", timeout=60) as group:
+        ep, given = moempi.ExpertParallel(SIZE, group), to_next_rank(backend)
+        fixed = ep.fixed(given[0], 1, 1)
+        fixed.dispatch(*given)
+        with backend.runtime.use_stream(backend.runtime.new_stream()), backend.runtime.capture():
+            fixed.dispatch(*given)
+        launches.clear()
+        work = ep.start_dispatch(*given)
+        assert launches == [60]
+        check(backend, work.wait())
+    assert not _launch_order.caller_may_launch()
+
+
+@on_emulated_ranks
 @pytest.mark.parametrize("started", [False, True])
 def test_two_groups_launch_in_the_order_of_their_calls(backend, launches, started):
     with (
@@ -114,6 +130,30 @@ def test_a_program_may_keep_the_order_itself(monkeypatch):
         _launch_order.check(22105)
     monkeypatch.setenv(VARIABLE, "0")
     _launch_order.check(22105)
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("built_in", [False, True])
+def test_a_torch_with_an_nccl_of_its_own_is_refused(tmp_path, built_in):
+    def build(name, *flags):
+        command = ["g++", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name]
+        subprocess.run([*command, *flags], check=True)
+
+    (source := tmp_path / "nccl.cc").write_text('extern "C" int ncclGetVersion() { return 0; }')
+    build("libnccl.so.2", source)
+    shared = ["-Wl,--no-as-needed", tmp_path / "libnccl.so.2"]
+    build("libtorch_cuda.so", *([source] if built_in else shared))
+    program = f"""
+import ctypes
+from moempi.comm import _launch_order
+for name in "libnccl.so.2", "libtorch_cuda.so":
+    ctypes.CDLL(f"{tmp_path}/{{name}}")
+_launch_order.torch_may_use_nccl = lambda: True
+_launch_order.check(22700)
+"""
+    result = run_job(program, None)
+    assert result.returncode == built_in, describe(result)
+    assert ("has an NCCL built in" in result.stderr) == built_in
 
 
 @pytest.mark.job

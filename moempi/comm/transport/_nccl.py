@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from moempi.comm import _launch_order
 from moempi.comm.control._abort import EXIT_GRACE, WATCHDOG, abort_after
 from moempi.comm.control._channel import Channel, keep_forever
 from moempi.comm.control._diagnosis import name_ranks
@@ -93,6 +94,7 @@ class NcclTransport(Transport[DeviceArray]):
         channel.held.append((sends, receives))
         if (captured := streams.capturing()) and not self._captured:
             self._captured = True
+            _launch_order.in_graphs.add(self)
             self._watch_replays([])
         # NCCL blocks while two ranks first connect, and forbids aborting from another thread then.
         with abort_after(channel.timeout, "NCCL"), runtime.use_stream(self._stream):
@@ -172,6 +174,7 @@ class NcclTransport(Transport[DeviceArray]):
 
     def close(self, *, abort: bool) -> None:
         self._closed = True
+        _launch_order.in_graphs.discard(self)
         if self._captured:
             # Destroying or aborting it would block until every graph that has used it is gone.
             return
