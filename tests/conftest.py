@@ -7,6 +7,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from moempi.comm import _launch_order
 from tests import backends
 
 pytest_plugins = ["tests.harness.plugin", "tests.slurm"]
@@ -62,3 +63,10 @@ def backend(request):
 
         moempi.select_device()
     return gpu
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    """Groups outlive a test. Its graphs do not, and must not make later starts wait."""
+    yield
+    _launch_order.in_graphs.clear()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import heapq
 import itertools
 import threading
@@ -47,9 +48,7 @@ class Work(Generic[T]):
     def __init__(self, job: Job, finish: Callable[[Any], T] = lambda result: result) -> None:
         self._job, self._finish = job, finish
         self._outcome: list[T] = []
-
-    def __del__(self) -> None:
-        self._job.drop()
+        job.drop_with(self)
 
     def done(self) -> bool:
         """Whether ``wait`` would return or raise at once, with the rows in place. Never blocks."""
@@ -118,8 +117,8 @@ class Job:
         """An earlier job, of any group, whose work must come first on the GPU."""
         self.collected = False
         self.number = next(_numbers)
-        self.unwanted: list[tuple[int, Job]] | None = None
-        """The progress thread's heap of jobs that nothing will wait for, until this is on it."""
+        self.dropped: dict[int, object] = {}
+        """Where the progress thread looks for the numbers of jobs that nothing will wait for."""
         self._running = threading.Lock()
         self._running.acquire()
         self.finished = False
@@ -164,16 +163,13 @@ class Job:
             if self._end is not None and not streams.capturing():
                 streams.wait(self._end)
 
-    def drop(self) -> None:
-        """Say that nothing will wait for it. The garbage collector may call this, on any thread."""
-        unwanted, self.unwanted = self.unwanted, None
-        if unwanted is not None:
-            heapq.heappush(unwanted, (self.number, self))
+    def drop_with(self, work: Work[Any]) -> None:
+        """Its end runs no Python code, in which a Ctrl-C would be swallowed."""
+        self._work = weakref.ref(work, functools.partial(self.dropped.__setitem__, self.number))
 
     def dismiss(self) -> None:
         """Say that the caller has had its outcome."""
-        self.collected = True
-        self.drop()
+        self.collected, self.dropped[self.number] = True, None
 
     def done(self) -> bool:
         return self.finished and (self._end is None or self._end.done)
@@ -210,10 +206,11 @@ class ProgressThread:
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._latest: Callable[[], Job | None] = lambda: None
-        self._jobs: dict[Job, None] = {}
-        """Those whose outcome may still be asked for. Oldest first."""
+        self._jobs: dict[int, Job] = {}
+        """By number, those whose outcome may still be asked for."""
+        self._dropped: dict[int, object] = {}
         self._unwanted: list[tuple[int, Job]] = []
-        """A heap of those among them that have been collected or dropped."""
+        """A heap of those that have been collected or dropped."""
         self._on_the_gpu: deque[Job] = deque()
         """Dropped ones, whose inputs it may still be reading."""
         self._sides: dict[Device, SideStream] = {}
@@ -227,7 +224,7 @@ class ProgressThread:
             if device not in self._sides:
                 self._sides[device] = SideStream(device)
             job.branch(self._sides[device])
-        self._jobs[job], self._latest, job.unwanted = None, weakref.ref(job), self._unwanted
+        self._jobs[job.number], self._latest, job.dropped = job, weakref.ref(job), self._dropped
         self._queue.put(lambda: job.run(execute))
 
     def drain(self) -> None:
@@ -238,14 +235,15 @@ class ProgressThread:
             side.release()
 
     def drop_all(self) -> None:
-        for job in list(self._jobs):
-            job.drop()
+        self._dropped.update(dict.fromkeys(self._jobs))
 
     def lost_error(self) -> Job | None:
         """Forget the jobs that are over, up to one that failed and that nothing can wait for."""
+        while self._dropped:
+            if (job := self._jobs.pop(self._dropped.popitem()[0], None)) is not None:
+                heapq.heappush(self._unwanted, (job.number, job))
         while self._unwanted and self._unwanted[0][1].finished:  # They finish in order.
             _, job = heapq.heappop(self._unwanted)
-            del self._jobs[job]
             if not job.collected:
                 self._on_the_gpu.append(job)
                 if job.error is not None:
