@@ -49,8 +49,8 @@ set_up() {
 }
 set_up </dev/null 2>>"$summary" || exit 1
 
-"$PYTHON" -m pytest "$root/scripts/gpu_check" -c /dev/null --rootdir="$root" --disable-plugin-autoload \
-    -p pytest_timeout -p no:cacheprovider --timeout=$((seconds > 450 ? seconds / 5 : 90)) \
+"$PYTHON" -m pytest "$root/scripts/gpu_check" -c /dev/null --rootdir="$root" --confcutdir="$root" \
+    --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --timeout=$((seconds > 450 ? seconds / 5 : 90)) \
     --junitxml="$GPU_CHECK_RESULTS/steps.xml" -v --no-header --tb=no -rN "${arguments[@]}" </dev/null &
 while kill -0 $! 2>/dev/null; do
     ((SECONDS < seconds)) || kill $! 2>/dev/null

@@ -1,7 +1,6 @@
 """transformers' hook for expert parallelism, with moempi and with its own ``"all_to_all"``."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +20,8 @@ def _contest(problem: Inputs, trips: int, enter: Callable[[str], Entrant]) -> Co
 def _implementation(problem: Inputs, tensors: Tensors, name: str) -> Callable[..., Any]:
     """What transformers calls in place of the experts. These return their rows as they came."""
     hooks = tensors.transformers.distributed.expert_parallel.EPImplementationInterface()
-    experts = types.SimpleNamespace(
-        num_experts=experts_a_rank(problem), forward=lambda rows, ids, weights: rows
-    )
+    experts = tensors.torch.nn.Module()
+    experts.num_experts, experts.forward = experts_a_rank(problem), lambda rows, ids, weights: rows
     hook: Callable[..., Any] = hooks[name](experts, tensors.mesh["ep"], tensors.mesh["tp"])
     return hook
 

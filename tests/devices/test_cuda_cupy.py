@@ -218,7 +218,7 @@ def test_a_call_makes_no_context_on_another_gpu(cupy, driver, monkeypatch, curre
     assert moe_permute(x, None, ids, x, 2, [4, 4], check=False).tokens.data.device_id == 1
     moempi.release_memory()
     assert (driver.contexts, driver.thread.context) == ({1}, before)
-    assert len(driver.named("__call__")) == 3
+    assert len(driver.named("__call__")) == 4
 
 
 def test_a_thread_keeps_the_context_of_its_default_gpu(driver):

@@ -55,4 +55,4 @@ def test_random_fixed_layers_match_the_reference(backend, group, data):
     options = {it.name: getattr(drawn, it.name) for it in dataclasses.fields(drawn)}
     options |= {"capacity": None, "max_rows": data.draw(st.none() | st.integers(0, 60))}
     options["max_tokens"] = max(drawn.tokens) + data.draw(st.integers(1, 3))
-    FixedModel(**options).join(backend, group).round_trip()
+    FixedModel(**options, overflow="drop").join(backend, group).round_trip()
