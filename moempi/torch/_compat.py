@@ -92,3 +92,19 @@ def on_new_optimizer(callback: Callable[[Optimizer], None]) -> None:
         callback(self)
 
     Optimizer.__init__ = make_and_tell  # type: ignore[method-assign]
+
+
+def before_clipping(callback: Callable[[list[Tensor]], None]) -> None:
+    """Call a function with the parameters of torch's ``clip_grad_norm_``, however it is imported.
+
+    ``clip_grads_with_norm_``, whose norm is the caller's, is left alone.
+    """
+    module: Any = torch.nn.utils.clip_grad
+    clip = module._clip_grads_with_norm_
+
+    @functools.wraps(clip)
+    def tell_and_clip(parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        callback(parameters)
+        clip(parameters, *args, **kwargs)
+
+    module._clip_grads_with_norm_ = tell_and_clip

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from moempi.parallel import ExpertParallel
-from moempi.torch._fingerprint import samples
+from moempi.torch._fingerprint import fingerprint, samples
 from moempi.torch._start import draw_seed, seeded, tensors_of
 
+MATRICES = 16
+"""How many of an expert's are looked at, to see whether ranks repeat each other."""
 _ages = itertools.count()
 
 
@@ -26,7 +28,7 @@ class Holding:
     """Gives the ``MoE`` that it is in."""
     age: int = field(default_factory=_ages.__next__)
     given: Tensor | None = None
-    """Samples of the first expert, as it was last made or loaded."""
+    """Samples of the first expert's matrices, as it was last made or loaded."""
     orphaned: bool = False
     """Whether a gradient has reached a parameter that had left this rank."""
     shares: bool = False
@@ -66,15 +68,25 @@ def tensors_by_expert(experts: nn.Module) -> dict[int, list[Tensor]]:
 
 def note_as_given(experts: nn.Module) -> None:
     """Say that the experts have the values that the user means them to have."""
-    holdings[experts].given = _first_samples(experts)
+    holdings[experts].given = samples(_first_matrices(experts)[0])
 
 
-def is_as_given(experts: nn.Module) -> Tensor:
-    """Whether they still have those, in whatever dtype."""
-    given, now = holdings[experts].given, _first_samples(experts)
-    if given is None or given.shape != now.shape:
-        return now.new_zeros((), dtype=torch.bool)
-    return torch.isclose(now, given.to(now.device, non_blocking=now.is_cuda), 0.01, 1e-6).all()
+def steps_between(experts: nn.Module, place: torch.device) -> Tensor:
+    """``[2, MATRICES]``: how each matrix differs from the first expert to the second, and if new.
+
+    Ranks that have drawn their experts from one seed get the same numbers, and other than zero. A
+    matrix is new if it no longer has its given values, in whatever dtype.
+    """
+    first, second = _first_matrices(experts)
+    steps = torch.zeros((2, MATRICES), dtype=torch.int64, device=place)
+    steps[1].fill_(1)
+    if first and len(first) == len(second):
+        steps[0, : len(first)] = fingerprint(first) - fingerprint(second)
+        given, now = holdings[experts].given, samples(first)
+        if given is not None and given.shape == now.shape:
+            given = given.to(now.device, non_blocking=now.is_cuda)
+            steps[1, : len(first)] = ~torch.isclose(now, given, 0.01, 1e-6).all(1)
+    return steps
 
 
 def apply_apart(experts: nn.Module, function: Callable[[nn.Module], None]) -> None:
@@ -94,5 +106,7 @@ def _is_by_id(experts: nn.Module) -> bool:
     return not own and set(experts._modules) == set(map(str, holdings[experts].ep.local_experts))
 
 
-def _first_samples(experts: nn.Module) -> Tensor:
-    return samples(next(iter(tensors_by_expert(experts).values()), []))
+def _first_matrices(experts: nn.Module) -> list[list[Tensor]]:
+    """Those of the first two experts, if they have any. Short vectors may agree by chance."""
+    two = [*tensors_by_expert(experts).values(), [], []][:2]
+    return [([it for it in own if it.squeeze().ndim > 1] or own)[:MATRICES] for own in two]

@@ -18,6 +18,7 @@ from moempi.parallel import Batch, ExpertParallel
 from moempi.torch import _start
 from moempi.torch._dispatch import SUMMABLE, Request
 from moempi.torch._experts import SeparateExperts, check_module, like_rows, name_for
+from moempi.torch._followers import owner_of
 from moempi.torch._gate import topk_gate
 from moempi.torch._grouped import GroupedSwiGLU, holder_of
 from moempi.torch._holders import apply_apart, hold, holdings, note_as_given
@@ -350,7 +351,7 @@ class MoE(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         keep_own_experts(self, self.ep, IN_MOE, state_dict, prefix, rest[2])
         for name, _ in self.router.named_parameters():
-            if (source := _owner_of(state_dict.get(f"{prefix}router.{name}"), self)) is not None:
+            if (source := owner_of(state_dict.get(f"{prefix}router.{name}"), self)) is not None:
                 self._source = weakref.ref(source)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -374,17 +375,6 @@ def _nothing() -> None:
 def _after_loading(module: MoE, _: object) -> None:
     note_as_given(module.experts)
     module._monitor.restart_audits()
-
-
-def _owner_of(tensor: object, besides: MoE) -> MoE | None:
-    """The live module whose router has this very memory, as its ``state_dict()`` hands it out."""
-    if type(tensor) is Tensor and not tensor.is_meta:
-        for module in (it.owner() for it in holdings.values()):
-            if isinstance(module, MoE) and module is not besides:
-                own = [it for it in module.router.parameters() if type(it) is nn.Parameter]
-                if any(it.data_ptr() == tensor.data_ptr() for it in own):
-                    return module
-    return None
 
 
 def _check_modules(ep: ExpertParallel, make_expert: object, given: dict[str, Any]) -> None:

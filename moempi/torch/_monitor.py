@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from moempi.devices._dtypes import INT64, HostArray
 from moempi.parallel import interface_of
 from moempi.torch._compat import inside_autograd_function, under_fsdp, unobserved
 from moempi.torch._fingerprint import TOLERANCE, Late, measure
-from moempi.torch._holders import is_as_given, tensors_by_expert
+from moempi.torch._holders import MATRICES, steps_between, tensors_by_expert
 from moempi.torch._ledger import open_account
 from moempi.torch._parameters import DRIFT_REMEDY, FSDP_REMEDY, is_marked
 from moempi.torch._ranks import recomputing
@@ -90,7 +89,7 @@ class Monitor:
         return Visit(self, module, measures, counts, again)
 
     def _measure(self, module: Any, place: torch.device) -> Tensor | None:
-        """``is_as_given``, a number for the replicated tensors, and one for each local expert."""
+        """``steps_between``, a number for the replicated tensors, and one for each local expert."""
         # After a dispatch that has failed, a GPU's series must not get ahead of other ranks'.
         if self._measured[0] != self._calls or place.type == "cpu":
             parts = [it for it in (module.router, module.shared_expert) if it is not None]
@@ -100,8 +99,8 @@ class Monitor:
                 lists = [replicated, *tensors_by_expert(module.experts).values()]
                 each = measure([it for tensors in lists for it in tensors]).to(place)
                 sums = [it.sum() for it in torch.split(each, list(map(len, lists)))]
-                given = is_as_given(module.experts).to(place, torch.int64, non_blocking=True)
-                self._measured = self._calls, self._late.swap(torch.stack([given, *sums]))
+                numbers = torch.cat([*steps_between(module.experts, place), torch.stack(sums)])
+                self._measured = self._calls, self._late.swap(numbers)
         return self._measured[1]
 
 
@@ -109,8 +108,9 @@ class Visit:
     """One dispatch.
 
     Attributes:
-        totals: For ``LayerInterface.dispatch``: the ``[E]`` load, and in an audit each expert's
-            measure on the first of its ranks, and last that of rank 0's replicated tensors.
+        totals: For ``LayerInterface.dispatch``: the ``[E]`` load, and in an audit rank 0's
+            ``steps_between``, each expert's measure on the first of its ranks, and last that of
+            rank 0's replicated tensors.
     """
 
     def __init__(
@@ -119,12 +119,14 @@ class Visit:
         self.monitor, self._module, self._counts, self._again = monitor, module, counts, again
         self._layer, self._training = interface_of(module.ep), module.training
         experts, rank = module.ep.num_experts, self._layer.state.rank
-        self.totals = np.zeros(experts if measures is None else 2 * experts + 1, INT64)
+        self.totals = np.zeros(experts if measures is None else 2 * experts + MATRICES + 1, INT64)
         self.load: HostArray = self.totals[:experts]
-        self._shown, self._own = self.totals[experts:], {}
+        self._first_steps, self._shown = np.split(self.totals[experts:], [MATRICES])
+        self._own: dict[int, int] = {}
         if measures is not None:
-            self._as_given, *values = measures.tolist()
-            self._own = dict(zip([-1, *module.ep.local_experts], values, strict=True))
+            steps, new, values = np.split(measures.numpy(), [MATRICES, 2 * MATRICES])
+            self._first_steps[:], self._new_steps = steps * (rank == 0), steps * new
+            self._own = dict(zip([-1, *module.ep.local_experts], values.tolist(), strict=True))
             for index, value in self._own.items():
                 self._shown[index] = value if self._first_holder(index) == rank else 0
 
@@ -154,9 +156,9 @@ class Visit:
                 f"{self._first_holder(index)}. An expert whose state follows its rows, as running "
                 f"statistics do, cannot have copies. {DRIFT_REMEDY}"
             )
-        if self._own and not self._as_given and self._ranks_repeat():
+        if self._own and self._repeats_rank_0():
             raise RuntimeError(
-                f"every rank's experts of {name} are equal to rank 0's, as a loop over parameters "
+                f"experts of {name} have weights equal to rank 0's, as a loop over parameters "
                 "leaves them under equal seeds, or a broadcast. Initialize them in make_expert or "
                 "with model.apply; if they are meant to be so, set them with load_state_dict"
             )
@@ -164,14 +166,8 @@ class Visit:
     def _first_holder(self, index: int) -> int:
         return 0 if index < 0 else self._layer.holders[index][0]
 
-    def _ranks_repeat(self) -> bool:
-        """Whether the experts are not all alike, but the n-th of each rank are."""
-        seen: Counter[int] = Counter()
-        by_place: dict[int, set[tuple[int, int]]] = {}
-        for expert, ranks in enumerate(self._layer.holders):
-            seen.update(ranks)
-            for rank in ranks:
-                by_place.setdefault(seen[rank], set()).add((expert, int(self._shown[expert])))
-        values = [{value for _, value in it} for it in by_place.values()]
-        repeats = any(len(it) > 1 for it in by_place.values())
-        return repeats and all(len(it) == 1 for it in values) and len(set.union(*values)) > 1
+    def _repeats_rank_0(self) -> bool:
+        """Whether this rank's first two experts differ in some matrix just as rank 0's do."""
+        if all(0 in self._layer.holders[it] for it in self._module.ep.local_experts[:2]):
+            return False
+        return bool(self._new_steps[self._new_steps == self._first_steps].any())

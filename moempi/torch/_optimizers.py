@@ -1,4 +1,4 @@
-"""Watch torch's optimizers, which take an expert for a parameter like any other.
+"""Watch torch's optimizers and clipping, which take an expert for a parameter like any other.
 
 A step must not use gradients that have yet to be averaged. A saved state says which expert each of
 its entries is for, since torch matches them by position. And ``rebalance`` must find them.
@@ -19,8 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from moempi.comm._library import load_mpi
 from moempi.parallel import interface_of
 from moempi.torch._census import note_step
-from moempi.torch._compat import on_new_optimizer
-from moempi.torch._holders import holdings
+from moempi.torch._compat import before_clipping, on_new_optimizer
+from moempi.torch._holders import holdings, tensors_by_expert
 from moempi.torch._ledger import UNAVERAGED, account_of, first_owed
 from moempi.torch._parameters import is_marked
 from moempi.torch._ranks import add_up, eager, errors_shared, state_of_layer
@@ -41,6 +41,11 @@ _live: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
 def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
     return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+
+
+def trained_parameters() -> set[int]:
+    """The ids of all live optimizers'."""
+    return {id(it) for optimizer in _live for it in parameters_of(optimizer)}
 
 
 def optimizers_of(module: nn.Module) -> list[Optimizer]:
@@ -98,6 +103,20 @@ def _check_step(optimizer: Optimizer) -> None:
     note_step(parameters_of(optimizer))
 
 
+@eager
+def _check_clipping(parameters: list[Tensor]) -> None:
+    """Only the norm of one parameter, or of one expert, is the same as in one process."""
+    spread = [it.state for it in map(account_of, parameters) if it and it.state.size > 1]
+    if spread and len(given := set(parameters)) > 1:
+        experts = (it for held in holdings for it in tensors_by_expert(held).values())
+        if not any(map(given.issubset, experts)):
+            with errors_shared(spread[0], "torch's clip_grad_norm_"):
+                raise RuntimeError(
+                    "torch's clip_grad_norm_ sees only this rank's experts; use "
+                    "moempi.torch.clip_grad_norm_(model, max_norm), after average_gradients"
+                )
+
+
 def _labels(optimizer: Optimizer, saving: bool) -> list[str]:
     """Empty for a parameter that is no expert's. Other frameworks mark their experts too."""
     known = {}
@@ -134,8 +153,8 @@ def _check_labels(optimizer: Optimizer, state: dict[str, Any]) -> None:
                     raise ValueError(
                         f"the optimizer's parameter {index} is {own or 'no expert'}, but its saved "
                         f"state is that of {saved or 'no expert'}. Load each rank's own state "
-                        "under the placement that saved it, or use torch.distributed.checkpoint, "
-                        "which resumes under any"
+                        "under the placement that saved it, or go through torch.distributed."
+                        "checkpoint's get_state_dict and set_state_dict, which resume under any"
                     )
 
     groups = _groups_that_load(optimizer)
@@ -170,4 +189,5 @@ def _has_any(module: Any, ids: set[int]) -> bool:
 
 
 on_new_optimizer(_watch)
+before_clipping(_check_clipping)
 register_optimizer_step_pre_hook(_before_step)

@@ -34,11 +34,13 @@ def find_experts(ep: ExpertParallel, y: Tensor) -> None:
     _searches[ep] = done + 1
     new = [it for it in _parameters_behind(y) if account_of(it) is None and it not in _unmarked]
     held = {it for module in holdings for it in module.parameters()} if new else set()
+    # A length of E may also be that of the rows.
+    telling = ep.num_experts != y.shape[-1] or any(it.ndim > 2 for it in new)
     for parameter in new:
         if parameter in held or is_marked(parameter):
             open_account(parameter, layer.state)
         # Replicas are plainly meant where experts have copies, or in a stack of all experts.
-        elif not layer.has_copies and parameter.shape[:1] != (ep.num_experts,):
+        elif not layer.has_copies and not (telling and parameter.shape[:1] == (ep.num_experts,)):
             _unmarked[parameter] = layer.state
 
 

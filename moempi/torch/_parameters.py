@@ -20,13 +20,14 @@ FSDP_REMEDY = (
     "Build the model again, and pass ignored_params=moempi.torch.expert_parameters(model)"
 )
 DRIFT_REMEDY = (
-    "Seed all ranks alike before making the model; average with moempi.torch.average_gradients; "
-    "and clip with moempi.torch.clip_grad_norm_, since torch's sees only one rank's experts"
+    "Seed all ranks alike before making the model; call moempi.torch.average_gradients before "
+    "anything reads the gradients, unscale_ too; clip with moempi.torch.clip_grad_norm_; and let "
+    "no learning rate follow one rank's own loss"
 )
 _DDP_REMEDY = (
     "DistributedDataParallel has overwritten experts, which differ between ranks. Build "
     "the model again, and before wrapping it call DistributedDataParallel."
-    "_set_params_and_buffers_to_ignore_for_model(model, names) with the names in "
+    "_set_params_and_buffers_to_ignore_for_model(model, names) with a list of the names in "
     "moempi.torch.expert_parameters(model).values(), and those of the experts' buffers"
 )
 

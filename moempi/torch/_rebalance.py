@@ -1,14 +1,13 @@
 """Give a ``MoE``'s experts a new placement, with all that points at them.
 
-That is their gradients, their optimizers' state, and the same experts in the module's *followers*:
-its copies that no optimizer trains, such as a weight average, whose parameters are paired with its
-own by position. All that can fail is done on the side. Nothing changes before the last round.
+That is their gradients, their optimizers' state, and the same experts in the module's followers.
+All that can fail is done on the side. Nothing changes before the last round.
 """
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -19,11 +18,11 @@ from moempi.devices._arguments import as_int
 from moempi.parallel import ExpertParallel, as_placement, balance_experts, interface_of, move
 from moempi.torch._compat import allow_recompilation
 from moempi.torch._experts import SeparateExperts
+from moempi.torch._followers import find_sources, related
 from moempi.torch._grouped import GroupedSwiGLU, stack_weights
 from moempi.torch._holders import holdings, note_as_given
 from moempi.torch._ledger import account_of, is_mean, open_account
 from moempi.torch._moving import Carried, put_together, take_apart
-from moempi.torch._optimizers import optimizers_of
 from moempi.torch._ranks import add_up, errors_shared
 from moempi.torch._regroup import ages_of_experts, find_trained, regroup
 
@@ -47,8 +46,9 @@ def rebalance(module: MoE, optimizer: Optimizers, spare_slots: int | None) -> No
         spare = as_int("spare_slots", kept if spare_slots is None else spare_slots, 0)
         _check_experts(module.experts)
         signature = {"module": module._monitor.name, "layer": layer.name, "spare_slots": spare}
+        find_sources(module)
         _agree_on_what_lives(state, module, given, signature)
-        optimizers, followers, follows = _related(module, given)
+        optimizers, followers, follows = related(module, given)
         signature = {"number_of_parameter_groups": sum(len(it.param_groups) for it in optimizers)}
         signature |= {"number_of_copies_of_the_MoE": len(followers), "following_flag": follows}
         load = add_up(state, OPERATION, module._monitor.rows * (state.rank == 0), signature)
@@ -82,30 +82,11 @@ def _as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
     return [it for it in given if isinstance(it, Optimizer)]
 
 
-def _related(module: MoE, given: list[Optimizer]) -> tuple[list[Optimizer], list[MoE], bool]:
-    """The module's optimizers and followers, and whether it is itself one, which stays as it is."""
-
-    def alike(other: MoE) -> bool:
-        ours, theirs = interface_of(module.ep), interface_of(other.ep)
-        return ours.state is theirs.state and ours.holders == theirs.holders
-
-    def copies_of(source: MoE) -> Iterator[MoE]:
-        for it in list[MoE](filter(None, (held.owner() for held in holdings.values()))):
-            if it._source() is source and it is not module and alike(it) and not optimizers_of(it):
-                yield from (it, *copies_of(it))
-
-    found = [*given, *(it for it in module._optimizers if it not in given)]
-    found += [it for it in optimizers_of(module) if it not in found]
-    trainable, source = any(it.requires_grad for it in module.parameters()), module._source()
-    follows = not found and source is not None and alike(source) and bool(optimizers_of(source))
-    return found, list(copies_of(module)) if trainable else [], follows
-
-
 def _agree_on_what_lives(
     state: GroupState, module: MoE, given: list[Optimizer], signature: dict[str, Any]
 ) -> None:
     """An optimizer or a copy that has been dropped may await the collector on some ranks."""
-    counts = [len(it) if isinstance(it, list) else it for it in _related(module, given)]
+    counts = [len(it) if isinstance(it, list) else it for it in related(module, given)]
     mine = sum(count << 8 * index for index, count in enumerate(counts))
     total, squares = add_up(state, OPERATION, [mine, mine**2], signature).tolist()
     if total**2 != squares * state.size:

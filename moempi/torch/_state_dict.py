@@ -26,8 +26,8 @@ IN_MOE = re.compile(r"experts(\.\d+|_[\dto_]*)\.")
 """What the keys of one expert start with, or those of one rank's that are not named by id."""
 IN_GROUPED = re.compile(r"\d+\.")
 _PARTIAL = (
-    "a rank's state_dict() has only its own experts; save moempi.torch.full_state_dict(model), "
-    "or use torch.distributed.checkpoint"
+    "a rank's state_dict() has only the experts that it held at the time; save "
+    "moempi.torch.full_state_dict(model), or use torch.distributed.checkpoint"
 )
 _BLOCK_BYTES = 1 << 30
 
@@ -137,13 +137,19 @@ def keep_own_experts(
         # torch's set_model_state_dict fills in what a full dict lacks with the module's tensors.
         new = [key for key, it in state_dict.items() if it is not own.get(key)] or state_dict
         held, given = ({it for it in map(unit_of, keys) if it} for keys in (own, new))
-        told = [[sorted(held), sorted(held - given)]]
+        told = [[sorted(held), sorted(given)]]
         if state.size > 1 and state.life.usable:
             told = _tell(state, operation, told[0])
-        lacking = [f"{prefix}{it}*" for _, units in told for it in units]
-        if lacking and given and sorted(given) in [units for units, _ in told]:
-            raise RuntimeError(f"the state dict lacks {lacking[0]}: {_PARTIAL}")
-    if lacking and given:
-        missing_keys.append(f"{lacking[0]} ({_PARTIAL})")
+    # All ranks come to the same verdict.
+    helds, givens = zip(*told, strict=True)
+    lacking = (
+        f"{prefix}{it}* on rank {rank}"
+        for rank, (wanted, has) in enumerate(told)
+        for it in sorted({*wanted} - {*has})
+    )
+    if any(givens) and (first := next(lacking, None)):
+        if any(it and it in helds for it in givens):
+            raise RuntimeError(f"the state dict lacks {first}: {_PARTIAL}")
+        missing_keys.append(f"{first} ({_PARTIAL})")
     for key in [it for it in state_dict if unit_of(it) not in (None, *held)]:
         del state_dict[key]

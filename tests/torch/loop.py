@@ -37,7 +37,7 @@ def adam(model):
 
 
 def under_ddp(model):
-    names = expert_parameters(model).values()
+    names = list(expert_parameters(model).values())
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
     return DistributedDataParallel(model)
 

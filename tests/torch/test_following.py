@@ -1,6 +1,7 @@
 """What points at an expert, and all that it holds, follows it through ``rebalance``."""
 
 import copy
+import gc
 import random
 
 import numpy as np
@@ -29,14 +30,15 @@ def heat(model, expert):
 
 
 @both_kinds
-@pytest.mark.parametrize("making", ["AveragedModel", "loaded"])
+@pytest.mark.parametrize("making", ["AveragedModel", "loaded", "by position"])
 def test_optimizers_and_averages_follow_unasked(making, grouped, group):
     ours, theirs = loop.pair(group, grouped)
     averages, placements = [], set()
     for model, ranks in (ours, group), (theirs, None):
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
-        if making == "loaded" and ranks:
+        if making != "AveragedModel" and ranks:  # The first update copies by position.
             average.module = toy.model(group, grouped, seed=1).double()
+        if making == "loaded":
             average.module.load_state_dict(model.state_dict())
         optimizer = loop.adam(model)
         for step in range(4):
@@ -216,6 +218,7 @@ def test_a_layer_is_rebalanced_without_a_walk_through_the_others(group, monkeypa
         ep = moempi.ExpertParallel(toy.E, group)
         model = nn.Sequential(*(toy.layer(ep, bias=hot(0) + hot(1)) for _ in range(depth)))
         loop.step(model.double(), optimizer := loop.adam(model), 0, group)
+        gc.collect()  # Or other tests' modules would be looked at, as possible followers.
         seen.clear()
         model[-1].rebalance(optimizer)
         assert model[-1].ep is not ep

@@ -33,19 +33,48 @@ def test_a_measure_forgives_rounding_and_nothing_more(dtype, device):
 
 @several_ranks
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
-def test_torchs_clipping_raises_within_a_few_steps(kind, lag, device, group):
+def test_clipping_by_one_ranks_norm_raises_within_a_few_steps(kind, lag, device, group):
     def train():
         for step in range(2 + lag * 2):
             optimizer.zero_grad()
             loop.loss(model, step, group).backward()
             average_gradients(model, group)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            norm = nn.utils.get_total_norm(it.grad for it in model.parameters())
+            nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm)
             optimizer.step()
 
     model = toy.model(group).to(device, torch.float64)
     optimizer = kind(model.parameters(), lr=1e-12)
     with pytest.raises((ValueError, RuntimeError), match=r"moempi\.torch\.clip_grad_norm_"):
         train()
+
+
+@several_ranks
+@pytest.mark.parametrize("part", ["", "layers.0.experts"])
+def test_torchs_clipping_raises_with_nothing_changed(part, group):
+    ours, theirs = loop.pair(group, False, placement=[0] * 2 + [SIZE - 1] * (toy.E - 2))
+    loop.loss(ours, 0, group).backward()
+    loop.loss(theirs, 0).backward()
+    average_gradients(ours, group)
+
+    def clip():
+        nn.utils.clip_grad_norm_(ours.get_submodule(part).parameters(), 1e-3)
+        average_gradients(ours, group)  # Where a rank with no experts hears of it.
+
+    with pytest.raises(RuntimeError, match=r"use moempi\.torch\.clip_grad_norm_"):
+        clip()
+    loop.assert_same_gradients(ours.layers[0].experts, theirs.layers[0].experts)
+
+
+def test_torchs_clipping_may_take_one_expert_or_none(group):
+    models = loop.pair(group, False)
+    for model, ranks in zip(models, (group, None), strict=True):
+        loop.loss(model, 0, ranks).backward()
+        if ranks:
+            average_gradients(model, group)
+        for part in (model.head, *model.layers[0].experts.children()):
+            nn.utils.clip_grad_norm_(part.parameters(), 1e-3)
+    loop.assert_same_gradients(*models)
 
 
 @several_ranks
@@ -147,6 +176,18 @@ def test_a_loop_that_makes_ranks_experts_equal_raises(kind, lag, group):
     with pytest.raises(RuntimeError, match=r"equal to rank 0's.*model\.apply"):
         call(layer, 1 + lag)
     call(layer_of(kind, group).apply(initialize), 3)
+
+
+@several_ranks
+@pytest.mark.parametrize("kind", ["grouped", "separate"])
+@pytest.mark.parametrize("applied", [False, True])
+def test_a_loop_over_one_matrix_of_each_expert_raises(kind, applied, lag, group):
+    layer = layer_of(kind, group)
+    for name, parameter in (layer.apply(initialize) if applied else layer).named_parameters():
+        if name.endswith("down_proj"):
+            nn.init.xavier_uniform_(parameter)
+    with pytest.raises(RuntimeError, match="equal to rank 0's"):
+        call(layer, 1 + lag)
 
 
 @pytest.mark.parametrize("way", ["copied", "made", "loaded"])

@@ -1,5 +1,6 @@
 """Whole state dicts, partial ones, and the optimizer's."""
 
+import copy
 import io
 
 import pytest
@@ -20,6 +21,7 @@ from tests.backends import missing
 from tests.ranks import RANK, SIZE, several_ranks
 from tests.torch import loop, toy
 from tests.torch.test_averaging import COPIES, Own
+from tests.torch.test_rebalance import skewed
 from tests.torch.test_replicas import Stacked
 
 pytestmark = pytest.mark.mpi
@@ -94,6 +96,15 @@ def test_rank_zeros_state_dict_raises_on_all_ranks(way, torch_world):
     with pytest.raises(RuntimeError, match=r"moempi\.torch\.full_state_dict\(model\)"):
         load()
     loop.assert_same_weights(model, make(1), atol=0)
+
+
+@several_ranks
+def test_a_snapshot_from_before_a_rebalance_raises_on_all_ranks(group):
+    layer = skewed(group)[0]
+    snapshot = copy.deepcopy(layer.state_dict())
+    layer.rebalance(spare_slots=1)
+    with pytest.raises(RuntimeError, match=r"on rank \d.*held at the time"):
+        layer.load_state_dict(snapshot)
 
 
 def test_a_state_dict_may_be_loaded_piece_by_piece(group):
