@@ -153,9 +153,10 @@ def _guards(steps: Steps) -> dict[str, Task]:
                 for _ in range(AUDIT_PERIOD):
                     step()
 
-        step = steps.step(steps.layer(), optimized=True)
         return run
 
+    # One layer for both: where its memory lies makes more difference than the guards do.
+    step = steps.step(steps.layer(), optimized=True)
     return {"no guards": repeat(_WITHOUT_GUARDS), "guards": repeat({})}
 
 
