@@ -26,7 +26,7 @@ class Routed(NamedTuple):
 
     def with_aux_loss(self) -> "Routed":
         """It is computed with the call, since checkpointing needs the same steps both times."""
-        return self._replace(aux_loss=self._balancing_loss())
+        return Routed(*self[:-1], self._balancing_loss())  # torch 2.11 cannot compile `_replace`.
 
     def _balancing_loss(self) -> Tensor:
         scores, (slots, tokens_a_rank) = self.scores, self._totals()

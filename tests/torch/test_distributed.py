@@ -1,5 +1,6 @@
 """``init_process_group`` and ``group_of``. ``tests/transformers`` tries every launcher."""
 
+import inspect
 import os
 
 import numpy as np
@@ -39,8 +40,9 @@ def test_a_bad_backend_on_one_rank_raises_on_all(torch_world, backend, error):
 @pytest.mark.mpi
 @several_ranks
 def test_only_the_members_make_a_group_and_in_their_order(torch_world):
-    ranks = list(range(SIZE - 1, 0, -1))
-    process_group = dist.new_group(ranks, sort_ranks=False)
+    unsorted = "sort_ranks" in inspect.signature(dist.new_group).parameters
+    ranks = sorted(range(1, SIZE), reverse=unsorted)
+    process_group = dist.new_group(ranks, **{"sort_ranks": False} if unsorted else {})
     if RANK == 0:
         with pytest.raises(ValueError, match="rank 0 is not in this group"):
             group_of(process_group)
