@@ -124,7 +124,8 @@ class ExpertParallel(Unique):
     @property
     def num_experts(self) -> int:
         """The number of experts over all ranks."""
-        return self._layer.first_holders.num_experts
+        # Not `first_holders`, or torch.compile would guard on whether that is `experts`.
+        return self._layer.experts.placement.num_experts
 
     @property
     def placement(self) -> list[int] | list[list[int]]:

@@ -168,6 +168,6 @@ class Visit:
 
     def _repeats_rank_0(self) -> bool:
         """Whether this rank's first two experts differ in some matrix just as rank 0's do."""
-        if all(0 in self._layer.holders[it] for it in self._module.ep.local_experts[:2]):
+        if any(0 in self._layer.holders[it] for it in self._module.ep.local_experts[:2]):
             return False
         return bool(self._new_steps[self._new_steps == self._first_steps].any())

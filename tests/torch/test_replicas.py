@@ -210,6 +210,19 @@ def test_experts_may_start_equal_on_purpose(way, lag, group):
     assert not torch.equal(whole["experts.0.down_proj"], whole["experts.1.down_proj"])
 
 
+@several_ranks
+def test_a_trained_copy_beside_idle_equal_experts_raises_no_alarm(group):
+    torch.manual_seed(0)
+    source, placement = toy.SwiGLU(), [list(range(SIZE)), *([it] for it in range(SIZE))]
+    ep = moempi.ExpertParallel(SIZE + 1, group, placement=placement)
+    bias = 9.0 * (torch.arange(SIZE + 1) == 0)
+    layer = MoE(ep, toy.H, 1, lambda _: copy.deepcopy(source), bias=bias).double()
+    optimizer = loop.adam(layer)
+    for step in range(3):
+        loop.step(layer, optimizer, step, group)
+    assert not torch.allclose(*(it.down_proj for it in layer.experts.children()), rtol=0.01)
+
+
 def test_frozen_and_unused_parameters_and_two_models_raise_no_alarm(group):
     pairs = loop.pair(group), loop.pair(group, False)
     for ours, theirs in pairs:
