@@ -48,13 +48,12 @@ def find_sources(module: MoE) -> None:
         parts = other.router.parameters(recurse=False), other.parameters()  # The quick one first.
         return any(not trained.isdisjoint(map(id, it)) for it in parts)
 
-    trained, modules = trained_parameters(), _modules()
-    strays = [it for it in modules if it._source() is None and not is_trained(it)]
+    trained, modules, wanted = trained_parameters(), _modules(), form(module)
+    untrained = [it for it in modules if it._source() is None and not is_trained(it)]
+    strays = [it for it in untrained if form(it) == wanted]
     if not strays or not list(module.router.parameters()):
         return
-    wanted = form(module)
-    strays = [it for it in strays if form(it) == wanted]
-    if sources := [it for it in modules if strays and is_trained(it) and form(it) == wanted]:
+    if sources := [it for it in modules if is_trained(it) and form(it) == wanted]:
         values = samples([next(it.router.parameters()) for it in (*strays, *sources)])
         units = nn.functional.normalize(values.cpu())
         for stray, cosines in zip(strays, units @ units[len(strays) :].T, strict=False):

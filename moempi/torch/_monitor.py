@@ -121,9 +121,9 @@ class Visit:
         experts, rank = module.ep.num_experts, self._layer.state.rank
         self.totals = np.zeros(experts if measures is None else 2 * experts + MATRICES + 1, INT64)
         self.load: HostArray = self.totals[:experts]
-        self._first_steps, self._shown = np.split(self.totals[experts:], [MATRICES])
         self._own: dict[int, int] = {}
         if measures is not None:
+            self._first_steps, self._shown = np.split(self.totals[experts:], [MATRICES])
             steps, new, values = np.split(measures.numpy(), [MATRICES, 2 * MATRICES])
             self._first_steps[:], self._new_steps = steps * (rank == 0), steps * new
             self._own = dict(zip([-1, *module.ep.local_experts], values.tolist(), strict=True))
